@@ -1,0 +1,59 @@
+"""How many cores this job may use, and threads to use them."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import joblib
+
+Task = TypeVar("Task")
+
+# HTCondor sets the first. The others are from Slurm, Grid Engine, PBS and LSF.
+GRANT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", "LSB_DJOB_NUMPROC")
+
+
+@functools.cache
+def granted_cores() -> int:
+    """The least of the CPU affinity, the cgroup's quota and what a batch system says it granted."""
+    stated = [os.environ.get(name, "") for name in GRANT_VARIABLES]
+    return max(1, min([joblib.cpu_count(), *(int(text) for text in stated if text.isdecimal())]))
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="bdgcnn", max_workers=granted_cores())
+
+
+# A forked child, such as a DataLoader worker, inherits the pool but not its threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_on_all_cores(work: Callable[[Task], None], tasks: Sequence[Task]) -> None:
+    """Do every task, on the granted cores. The calling thread takes its share."""
+    queue = iter(tasks)
+
+    def drain() -> None:
+        for task in queue:
+            work(task)
+
+    helpers = [_pool().submit(drain) for _ in range(min(granted_cores(), len(tasks)) - 1)]
+    try:
+        drain()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
+
+
+def one_ahead(items: Iterator[Task]) -> Iterator[Task]:
+    """The same items, with the next one made in another thread while the caller works on this one."""
+    if granted_cores() == 1:
+        yield from items
+        return
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item

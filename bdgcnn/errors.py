@@ -1,0 +1,18 @@
+"""The errors that reach users as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the file, the key or branch, and the mend."""
+
+
+class JobError(RuntimeError):
+    """The input was fine but the job could not finish, as when a connection drops."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known names; empty if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

@@ -1,0 +1,25 @@
+"""Bayesian layers for point clouds. They work alone, and on PyG batches."""
+
+from bdgcnn.nn.clouds import Clouds
+from bdgcnn.nn.dgcnn import BayesianDGCNN
+from bdgcnn.nn.edgeconv import BayesianEdgeConv
+from bdgcnn.nn.graph import Neighbours, knn
+from bdgcnn.nn.linear import BayesianLinear
+from bdgcnn.nn.mlp import BayesianMLP
+from bdgcnn.nn.prior import GaussianPrior
+from bdgcnn.nn.weights import draw_weights, kl_divergence, mean_weights, use_weights
+
+__all__ = [
+    "BayesianDGCNN",
+    "BayesianEdgeConv",
+    "BayesianLinear",
+    "BayesianMLP",
+    "Clouds",
+    "GaussianPrior",
+    "Neighbours",
+    "draw_weights",
+    "kl_divergence",
+    "knn",
+    "mean_weights",
+    "use_weights",
+]

@@ -1,0 +1,70 @@
+"""Point clouds, packed one after another without padding."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Clouds:
+    """PyG's `Batch` layout: cloud c is the points `ptr[c]` to `ptr[c + 1]`.
+
+    Attributes:
+        x: [points, features]
+        pos: [points, axes], the space in which the first graph is built.
+        ptr: [clouds + 1], int64.
+        event_x: [clouds, event features]; may have no columns.
+        largest: the most points in one cloud. Kept on the host so that a GPU is never waited for.
+    """
+
+    x: Tensor
+    pos: Tensor
+    ptr: Tensor
+    event_x: Tensor
+    largest: int
+
+    @classmethod
+    def from_pyg(cls, data: Any) -> "Clouds":
+        """From a PyG `Data` or `Batch` with `x`, `pos` and, optionally, `event_x` of one row per cloud.
+
+        Points are sorted by position and features, so that ties do not depend on how they were stored.
+        """
+        ptr = data.ptr if "ptr" in data else torch.tensor([0, len(data.x)], device=data.x.device)
+        cloud = cloud_of_point(ptr, len(data.x))
+        order = torch.arange(len(cloud), device=cloud.device)
+        for key in reversed([cloud, *data.pos.T, *data.x.T]):
+            order = order[key[order].argsort(stable=True)]
+        event_x = data.event_x if "event_x" in data else data.x.new_zeros(len(ptr) - 1, 0)
+        return cls(data.x[order], data.pos[order], ptr, event_x, int(ptr.diff().max()))
+
+    def __len__(self) -> int:
+        return len(self.ptr) - 1
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        return self.ptr.diff()
+
+    def to(self, device: torch.device) -> "Clouds":
+        x, pos, ptr, event_x = (send(part, device) for part in (self.x, self.pos, self.ptr, self.event_x))
+        return Clouds(x, pos, ptr, event_x, self.largest)
+
+    def repeat(self, times: int) -> "Clouds":
+        """The whole batch several times over, to go through that many draws at once."""
+        ptr = torch.cat([self.ptr[:1], self.sizes.repeat(times).cumsum(0)])
+        x, pos, event_x = (part.repeat(times, 1) for part in (self.x, self.pos, self.event_x))
+        return Clouds(x, pos, ptr, event_x, self.largest)
+
+
+def cloud_of_point(ptr: Tensor, points: int) -> Tensor:
+    """PyG's `batch` vector."""
+    return torch.repeat_interleave(ptr.diff(), output_size=points)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device; to a GPU through pinned memory, so that the host goes on to the next batch."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,132 @@
+"""The compiled trunk of the DGCNN as a torch operation, spread over cores by cloud."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from bdgcnn.cores import granted_cores, run_on_all_cores
+from bdgcnn.nn.clouds import Clouds
+from bdgcnn.nn.graph import check_offsets
+from bdgcnn.nn.kernels import neighbours, trunk, trunk_gradient
+from bdgcnn.nn.kernels.matmul import TILE_COLUMNS
+
+# Gradients are summed within shards and then across them. A fixed number makes the sum, and so a whole
+# training, the same on any number of cores.
+GRADIENT_SHARDS = 8
+# Without gradients, a task takes about this many points through every draw while they are in cache.
+POINTS_PER_TASK = 768
+
+
+def _floats(*shape: int) -> np.ndarray:
+    # Unlike NumPy, torch aligns to cache lines.
+    return torch.empty(shape, dtype=torch.float32).numpy()
+
+
+def _shards(offsets: np.ndarray, count: int) -> list[tuple[int, int]]:
+    """`count` ranges of clouds with about equally many points."""
+    inner = np.searchsorted(offsets, np.arange(1, count) * (offsets[-1] / count))
+    return list(pairwise([0, *inner.tolist(), len(offsets) - 1]))
+
+
+class FusedTrunk:
+    """The blocks, the fusing layer and the pooling of a DGCNN with one layer per edge and max aggregation."""
+
+    def __init__(
+        self,
+        features: int,
+        widths: Sequence[int],
+        fused_width: int,
+        k: int,
+        graph_axes: int,
+        tolerance: float,
+    ) -> None:
+        self.k, self.tolerance = k, tolerance
+        rows, at, column = [], 0, 0
+        for block, (inputs, width) in enumerate(pairwise([features, *widths])):
+            rows.append([inputs, width, at, column, min(graph_axes, inputs) if block else 0])
+            at, column = at + (2 * inputs + 1 + width + 1) * width, column + width
+        self.plan = np.array([*rows, [column, fused_width, at, 0, 0]], dtype=np.int64)
+        self.weight_count = at + (column + 1) * fused_width
+        self.fused_width, self.widest, self.graph_axes = fused_width, max(widths), graph_axes
+        self.graph_count = len(widths) if graph_axes else 1
+        self.record_width = 3 * column + fused_width + TILE_COLUMNS * (len(widths) // TILE_COLUMNS + 1)
+        self.gradient_width = column + max(fused_width, 2 * self.widest)
+        self.zeros = np.zeros(column, np.float32)
+
+    @staticmethod
+    def fits(widths: Sequence[int]) -> bool:
+        return all(width % TILE_COLUMNS == 0 for width in widths)
+
+    def __call__(self, clouds: Clouds, weights: Tensor) -> Tensor:
+        """Pooled features [draws, clouds, fused_width] from the trunk's weights [draws, weight_count]."""
+        if clouds.x.shape[1] != self.plan[0, trunk.INPUTS] or len(clouds.pos) != len(clouds.x):
+            raise ValueError(
+                f"Expected x of shape [{len(clouds.pos)}, {self.plan[0, trunk.INPUTS]}], "
+                f"but got {list(clouds.x.shape)}."
+            )
+        if torch.is_grad_enabled() and weights.requires_grad:
+            return torch.stack([_Differentiable.apply(draw, self, clouds) for draw in weights])
+        return _Pass(self, clouds, weights, keep=False).forward()
+
+
+class _Pass:
+    """One batch on its way through the trunk, with what the way back needs if `keep` is set."""
+
+    def __init__(self, fused: FusedTrunk, clouds: Clouds, weights: Tensor, keep: bool) -> None:
+        self.fused, self.keep = fused, keep
+        self.x, self.pos, self.weights = (
+            part.detach().contiguous().numpy() for part in (clouds.x, clouds.pos, weights)
+        )
+        self.offsets = check_offsets(clouds.ptr, len(self.x))
+        self.largest = int(np.diff(self.offsets).max(initial=0))
+        self.graphs = np.empty((fused.graph_count, len(self.x), fused.k), np.int32)
+        self.records = _floats(len(self.x) if keep else 0, fused.record_width)
+
+    def forward(self) -> Tensor:
+        fused = self.fused
+        pooled = _floats(len(self.weights), len(self.offsets) - 1, fused.fused_width)
+        scratch_size = neighbours.scratch_size(self.largest, max(self.pos.shape[1], fused.graph_axes))
+
+        def work(shard: tuple[int, int]) -> None:
+            records = self.records if self.keep else _floats(self.largest, fused.record_width)
+            trunk.forward(
+                self.x, self.pos, self.offsets, *shard, fused.plan, self.weights, fused.tolerance,
+                self.graphs, records, self.keep, fused.zeros, _floats(self.largest, fused.widest),
+                _floats(scratch_size).view(np.int32), pooled,
+            )  # fmt: skip
+
+        tasks = max(granted_cores(), len(self.x) // POINTS_PER_TASK if len(self.weights) > 1 else 0)
+        run_on_all_cores(work, _shards(self.offsets, tasks))
+        return torch.from_numpy(pooled)
+
+    def backward(self, d_pooled: Tensor) -> Tensor:
+        fused, d_out = self.fused, d_pooled.contiguous().numpy()
+        transposed, gradients = _floats(fused.weight_count), _floats(GRADIENT_SHARDS, fused.weight_count)
+        trunk_gradient.transpose_weights(fused.plan, self.weights, transposed)
+        shards = _shards(self.offsets, GRADIENT_SHARDS)
+
+        def work(index: int) -> None:
+            trunk_gradient.backward(
+                self.x, self.offsets, *shards[index], fused.plan, transposed, self.graphs, self.records,
+                fused.zeros, _floats(self.largest, fused.gradient_width), d_out, gradients[index],
+            )  # fmt: skip
+
+        run_on_all_cores(work, range(GRADIENT_SHARDS))
+        return torch.from_numpy(gradients.sum(axis=0))
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, fused: FusedTrunk, clouds: Clouds) -> Tensor:
+        ctx.kept = _Pass(fused, clouds, weights.unsqueeze(0), keep=True)
+        return ctx.kept.forward()[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_pooled: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.kept.backward(d_pooled), None, None

@@ -1,0 +1,1 @@
+"""Compiled CPU kernels. They take raw pointers and check nothing: their callers check shapes."""

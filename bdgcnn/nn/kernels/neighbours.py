@@ -1,0 +1,151 @@
+"""Exact k nearest neighbours, for eight query points at a time. `bdgcnn.nn.knn` states the tie rule."""
+
+import numpy as np
+
+from bdgcnn.jit import compiled
+from bdgcnn.nn.kernels.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    address,
+    as_floats,
+    greater_bits,
+    lesser_bits,
+    load,
+    multiply_add,
+    push_greater,
+    push_less,
+    shift,
+    splat,
+    store,
+    trailing_zeros,
+)
+
+RANKS_PER_PASS = 8
+WORD = 32
+
+
+@compiled
+def scratch_size(points: int, dimensions: int) -> int:
+    """How many int32 of scratch space `cloud_neighbours` needs."""
+    return LANES * (dimensions + 2 * (points + 4) + RANKS_PER_PASS + 2 * (points // WORD + 2))
+
+
+@compiled
+def _distances(
+    points: int, dimensions: int, x: Pointer, x_row: int, first: int, queries: Pointer, out: Pointer
+) -> None:
+    """Squared distances `out[candidate, lane]` to the queries `first + lane`."""
+    last = points - 1
+    for lane in range(LANES):
+        for axis in range(dimensions):
+            queries[axis * LANES + lane] = x[min(first + lane, last) * x_row + axis]
+    for j in range(0, points, 4):
+        x0, x1 = shift(x, j * x_row), shift(x, min(j + 1, last) * x_row)
+        x2, x3 = shift(x, min(j + 2, last) * x_row), shift(x, min(j + 3, last) * x_row)
+        s0 = s1 = s2 = s3 = splat(0.0)
+        for axis in range(dimensions):
+            query = load(queries, axis * LANES)
+            d0, d1 = query - splat(x0[axis]), query - splat(x1[axis])
+            d2, d3 = query - splat(x2[axis]), query - splat(x3[axis])
+            s0, s1 = multiply_add(d0, d0, s0), multiply_add(d1, d1, s1)
+            s2, s3 = multiply_add(d2, d2, s2), multiply_add(d3, d3, s3)
+        store(out, j * LANES, s0), store(out, (j + 1) * LANES, s1)
+        store(out, (j + 2) * LANES, s2), store(out, (j + 3) * LANES, s3)
+
+
+@compiled
+def _kth_smallest(points: int, k: int, distances: Pointer, passed_over: Pointer, ranks: Pointer) -> Vector:
+    """Each pass sifts the 8 smallest values into registers and hands the rest to the next pass."""
+    source = distances
+    for _ in range((k - 1) // RANKS_PER_PASS + 1):
+        m0 = m1 = m2 = m3 = m4 = m5 = m6 = m7 = splat(np.int32(2**31 - 1).view(np.float32))
+        for j in range(points):
+            d = load(source, j * LANES)
+            m0, d = lesser_bits(m0, d), greater_bits(m0, d)
+            m1, d = lesser_bits(m1, d), greater_bits(m1, d)
+            m2, d = lesser_bits(m2, d), greater_bits(m2, d)
+            m3, d = lesser_bits(m3, d), greater_bits(m3, d)
+            m4, d = lesser_bits(m4, d), greater_bits(m4, d)
+            m5, d = lesser_bits(m5, d), greater_bits(m5, d)
+            m6, d = lesser_bits(m6, d), greater_bits(m6, d)
+            m7, d = lesser_bits(m7, d), greater_bits(m7, d)
+            store(passed_over, j * LANES, d)
+        store(ranks, 0, m0), store(ranks, 8, m1), store(ranks, 16, m2), store(ranks, 24, m3)
+        store(ranks, 32, m4), store(ranks, 40, m5), store(ranks, 48, m6), store(ranks, 56, m7)
+        source = passed_over
+    return load(ranks, (k - 1) % RANKS_PER_PASS * LANES)
+
+
+@compiled
+def _mark(
+    points: int, distances: Pointer, low: Vector, high: Vector, nearer: Pointer, farther: Pointer
+) -> None:
+    """Set one bit per candidate, in words `[candidate // 32, lane]`, for below `low` and for above `high`."""
+    for word in range((points - 1) // WORD + 1):
+        below = above = splat(0.0)
+        for j in range(min(points, (word + 1) * WORD) - 1, word * WORD - 1, -1):
+            d = load(distances, j * LANES)
+            below, above = push_less(below, d, low), push_greater(above, d, high)
+        store(nearer, word * LANES, below), store(farther, word * LANES, above)
+
+
+@compiled
+def _word_pair(words: Pointer, at: int) -> int:
+    return (np.int64(words[at]) & 0xFFFFFFFF) | (np.int64(words[at + LANES]) << WORD)
+
+
+@compiled
+def cloud_neighbours(
+    points: int, dimensions: int, x: Pointer, x_row: int, k: int, tolerance: float,
+    scratch: Pointer, out: Pointer,
+) -> None:  # fmt: skip
+    """Fill the first min(k, points) columns of `out[points, k]` with indices within the cloud."""
+    if points <= k:
+        for i in range(points):
+            for j in range(points):
+                out[i * k + j] = j
+        return
+    queries = as_floats(scratch)
+    distances = shift(scratch, LANES * dimensions)
+    passed_over = shift(distances, LANES * (points + 4))
+    ranks = shift(passed_over, LANES * (points + 4))
+    nearer = shift(ranks, LANES * RANKS_PER_PASS)
+    pairs = (points - 1) // (2 * WORD) + 1
+    farther = shift(nearer, 2 * LANES * pairs)
+    store(nearer, (2 * pairs - 1) * LANES, splat(0.0))
+    for first in range(0, points, LANES):
+        _distances(points, dimensions, x, x_row, first, queries, distances)
+        kth = _kth_smallest(points, k, distances, passed_over, ranks)
+        low = lesser_bits(kth, kth * splat(1 - tolerance))
+        high = greater_bits(kth, kth * splat(1 + tolerance))
+        _mark(points, distances, low, high, nearer, farther)
+        for lane in range(min(LANES, points - first)):
+            row, found = shift(out, (first + lane) * k), 0
+            for pair in range(pairs):
+                bits = _word_pair(nearer, 2 * LANES * pair + lane)
+                while bits:
+                    row[found] = 2 * WORD * pair + trailing_zeros(bits)
+                    found, bits = found + 1, bits & (bits - 1)
+            # At least k candidates are not farther, so this stops before the bits past the cloud's end.
+            for pair in range(pairs):
+                at = 2 * LANES * pair + lane
+                bits = ~(_word_pair(nearer, at) | _word_pair(farther, at))
+                while bits and found < k:
+                    row[found] = 2 * WORD * pair + trailing_zeros(bits)
+                    found, bits = found + 1, bits & (bits - 1)
+
+
+@compiled
+def packed_neighbours(
+    x: np.ndarray, offsets: np.ndarray, tolerance: float, scratch: np.ndarray, out: np.ndarray
+) -> None:
+    """`cloud_neighbours` for consecutive clouds, with indices into `x`."""
+    dimensions, k = x.shape[1], out.shape[1]
+    for cloud in range(len(offsets) - 1):
+        start, points = offsets[cloud], offsets[cloud + 1] - offsets[cloud]
+        cloud_x, table = shift(address(x), start * dimensions), shift(address(out), start * k)
+        cloud_neighbours(points, dimensions, cloud_x, dimensions, k, tolerance, address(scratch), table)
+        for i in range(points):
+            for slot in range(k):
+                table[i * k + slot] = table[i * k + slot] + start if slot < points else -1

@@ -1,0 +1,149 @@
+"""The DGCNN from points to pooled features, one cloud at a time, so that a cloud never leaves the cache.
+
+A `plan` has one row per block and a last one for the fusing layer: see `bdgcnn.nn.fused.FusedTrunk`. Each
+layer's weights are a matrix [inputs + 1, outputs] with the bias last. A cloud of n points leaves a record
+that the backward pass reads, where W is the sum of the blocks' widths:
+
+    hidden [n, W]   every block's output
+    sent   [n, w]   per block: what each point sends to its neighbours
+    normal [n, w]   per block: LayerNorm's output
+    fused  [n, f]   the fusing layer's output before its ReLU
+    spread [n]      per block: LayerNorm's inverse standard deviation
+"""
+
+import numpy as np
+
+from bdgcnn.jit import compiled
+from bdgcnn.nn.kernels.gather_max import STRIP, strip_max
+from bdgcnn.nn.kernels.matmul import affine
+from bdgcnn.nn.kernels.neighbours import cloud_neighbours
+from bdgcnn.nn.kernels.simd import (
+    LANES,
+    Pointer,
+    address,
+    lane_sum,
+    load,
+    maximum,
+    multiply_add,
+    shift,
+    splat,
+    square_root,
+    store,
+)
+
+INPUTS, OUTPUTS, WEIGHTS_AT, COLUMN, GRAPH_AXES = range(5)
+LAYER_NORM_EPSILON = 1e-5
+
+
+@compiled
+def record_parts(record: Pointer, plan: np.ndarray, block: int, points: int) -> tuple[Pointer, ...]:
+    """Where a block's `sent`, `normal` and `spread` lie in the record."""
+    total, fused_width, column = plan[-1, INPUTS], plan[-1, OUTPUTS], plan[block, COLUMN]
+    return (
+        shift(record, points * (total + column)),
+        shift(record, points * (2 * total + column)),
+        shift(record, points * (3 * total + fused_width + block)),
+    )
+
+
+@compiled
+def _aggregate(
+    points: int, width: int, graph: Pointer, k: int,
+    sent: Pointer, normal: Pointer, spread: Pointer, active: Pointer,
+) -> None:  # fmt: skip
+    """Add max(sent[j]) − sent[i] to `normal`, normalise it in place, and put its ReLU in `active`."""
+    zero, share, count = splat(0.0), splat(1 / width), min(k, points)
+    # Three loops, so that one point's sums overlap with the next one's instead of being waited for.
+    for i in range(points):
+        total = zero
+        for at in range(i * width, (i + 1) * width, STRIP):
+            left, right = strip_max(shift(sent, at - i * width), width, shift(graph, i * k), count)
+            left = load(normal, at) + (left - load(sent, at))
+            right = load(normal, at + 8) + (right - load(sent, at + 8))
+            store(normal, at, left), store(normal, at + 8, right)
+            total = total + (left + right)
+        store(active, i * width, lane_sum(total) * share)
+    for i in range(points):
+        mean, squares = load(active, i * width), zero
+        for at in range(i * width, (i + 1) * width, LANES):
+            centred = load(normal, at) - mean
+            squares = multiply_add(centred, centred, squares)
+        variance = multiply_add(lane_sum(squares), share, splat(LAYER_NORM_EPSILON))
+        store(active, i * width + 8, splat(1.0) / square_root(variance))
+    for i in range(points):
+        mean, inverse = load(active, i * width), load(active, i * width + 8)
+        spread[i] = active[i * width + 8]
+        for at in range(i * width, (i + 1) * width, LANES):
+            value = (load(normal, at) - mean) * inverse
+            store(normal, at, value), store(active, at, maximum(zero, value))
+
+
+@compiled
+def add_rows(points: int, width: int, source: Pointer, source_row: int, out: Pointer, out_row: int) -> None:
+    whole = width - width % LANES
+    for i in range(points):
+        row, target = shift(source, i * source_row), shift(out, i * out_row)
+        for column in range(0, whole, LANES):
+            store(target, column, load(target, column) + load(row, column))
+        for column in range(whole, width):
+            target[column] += row[column]
+
+
+@compiled
+def _cloud_forward(
+    points: int, features: Pointer, plan: np.ndarray, weights: Pointer, zeros: Pointer, k: int,
+    graphs: Pointer, graph_step: int, record: Pointer, active: Pointer, scratch: Pointer, pooled: Pointer,
+) -> None:  # fmt: skip
+    """One cloud through one network. The first graph is given; later ones go `graph_step` further on."""
+    total, x, x_row, graph = plan[-1, INPUTS], features, plan[0, INPUTS], graphs
+    for block in range(len(plan) - 1):
+        inputs, width = plan[block, INPUTS], plan[block, OUTPUTS]
+        if plan[block, GRAPH_AXES]:
+            graph = shift(graph, graph_step)
+            cloud_neighbours(points, plan[block, GRAPH_AXES], x, x_row, k, 0.0, scratch, graph)
+        sent, normal, spread = record_parts(record, plan, block, points)
+        edge = shift(weights, plan[block, WEIGHTS_AT])
+        affine(points, inputs, width, x, x_row, edge, shift(edge, 2 * inputs * width), normal, width)
+        affine(points, inputs, width, x, x_row, shift(edge, inputs * width), zeros, sent, width)
+        _aggregate(points, width, graph, k, sent, normal, spread, active)
+        mix, out = shift(edge, (2 * inputs + 1) * width), shift(record, plan[block, COLUMN])
+        affine(points, width, width, active, width, mix, shift(mix, width * width), out, total)
+        add_rows(points, min(inputs, width), x, x_row, out, total)
+        x, x_row = out, total
+    width, fuse = plan[-1, OUTPUTS], shift(weights, plan[-1, WEIGHTS_AT])
+    fused = shift(record, points * 3 * total)
+    affine(points, total, width, record, total, fuse, shift(fuse, total * width), fused, width)
+    zero, scale = splat(0.0), splat(1 / np.sqrt(max(points, 1)))
+    for column in range(0, width, STRIP):
+        left = right = zero
+        for at in range(column, points * width, width):
+            left, right = left + maximum(zero, load(fused, at)), right + maximum(zero, load(fused, at + 8))
+        store(pooled, column, left * scale), store(pooled, column + 8, right * scale)
+
+
+@compiled
+def forward(
+    features: np.ndarray, coordinates: np.ndarray, offsets: np.ndarray, first: int, stop: int,
+    plan: np.ndarray, weights: np.ndarray, tolerance: float, graphs: np.ndarray,
+    records: np.ndarray, keep: bool, zeros: np.ndarray, active: np.ndarray, scratch: np.ndarray,
+    pooled: np.ndarray,
+) -> None:  # fmt: skip
+    """Clouds `first` to `stop` under each row of `weights`, into `pooled[draw, cloud]`.
+
+    With `keep`, each cloud has its own part of `records[points, ·]`; otherwise all reuse its beginning.
+    """
+    k, axes = graphs.shape[2], coordinates.shape[1]
+    for draw in range(len(weights)):
+        for cloud in range(first, stop):
+            start, points = offsets[cloud], offsets[cloud + 1] - offsets[cloud]
+            graph = shift(address(graphs), start * k)
+            if draw == 0:
+                position = shift(address(coordinates), start * axes)
+                cloud_neighbours(points, axes, position, axes, k, tolerance, address(scratch), graph)
+            _cloud_forward(
+                points, shift(address(features), start * features.shape[1]),
+                plan, shift(address(weights), draw * weights.shape[1]), address(zeros), k,
+                graph, graphs.shape[1] * k, shift(address(records), keep * start * records.shape[1]),
+                address(active), address(scratch),
+                shift(address(pooled), (draw * pooled.shape[1] + cloud) * pooled.shape[2]),
+            )  # fmt: skip

@@ -1,0 +1,128 @@
+"""The gradient of `bdgcnn.nn.kernels.trunk` with respect to its weights."""
+
+import numpy as np
+
+from bdgcnn.jit import compiled
+from bdgcnn.nn.kernels.gather_max import point_max_backward
+from bdgcnn.nn.kernels.matmul import add_column_sums, add_product, add_weight_gradient, affine
+from bdgcnn.nn.kernels.simd import (
+    LANES,
+    Pointer,
+    address,
+    lane_sum,
+    load,
+    maximum,
+    multiply_add,
+    shift,
+    splat,
+    store,
+    where_greater,
+)
+from bdgcnn.nn.kernels.trunk import COLUMN, GRAPH_AXES, INPUTS, OUTPUTS, WEIGHTS_AT, add_rows, record_parts
+
+
+@compiled
+def _transpose(rows: int, columns: int, source: Pointer, out: Pointer) -> None:
+    for column in range(columns):
+        for row in range(rows):
+            out[column * rows + row] = source[row * columns + column]
+
+
+@compiled
+def transpose_weights(plan: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Each matrix transposed in its place. An edge layer counts as two: for xᵢ and for xⱼ − xᵢ."""
+    for row in range(len(plan)):
+        inputs, width, at = plan[row, INPUTS], plan[row, OUTPUTS], plan[row, WEIGHTS_AT]
+        source, target = shift(address(weights), at), shift(address(out), at)
+        _transpose(inputs, width, source, target)
+        if row < len(plan) - 1:
+            second, mix = inputs * width, (2 * inputs + 1) * width
+            _transpose(inputs, width, shift(source, second), shift(target, second))
+            _transpose(width, width, shift(source, mix), shift(target, mix))
+
+
+@compiled
+def _normalise_backward(
+    points: int, width: int, normal: Pointer, spread: Pointer, gradient: Pointer, d_sent: Pointer
+) -> None:
+    """Take `gradient` back through ReLU and LayerNorm in place, and start `d_sent` at its negative."""
+    zero, share = splat(0.0), splat(1 / width)
+    for i in range(points):
+        total = along = zero
+        for at in range(i * width, (i + 1) * width, LANES):
+            passed = where_greater(load(normal, at), zero, load(gradient, at))
+            store(gradient, at, passed)
+            total, along = total + passed, multiply_add(passed, load(normal, at), along)
+        store(d_sent, i * width, lane_sum(total) * share)
+        store(d_sent, i * width + 8, lane_sum(along) * share)
+    for i in range(points):
+        total, along, inverse = load(d_sent, i * width), load(d_sent, i * width + 8), splat(spread[i])
+        for at in range(i * width, (i + 1) * width, LANES):
+            value = (load(gradient, at) - multiply_add(load(normal, at), along, total)) * inverse
+            store(gradient, at, value), store(d_sent, at, zero - value)
+
+
+@compiled
+def _cloud_backward(
+    points: int, features: Pointer, plan: np.ndarray, transposed: Pointer, zeros: Pointer, k: int,
+    graphs: Pointer, graph_step: int, record: Pointer, scratch: Pointer, d_pooled: Pointer, out: Pointer,
+) -> None:  # fmt: skip
+    total, width, at = plan[-1, INPUTS], plan[-1, OUTPUTS], plan[-1, WEIGHTS_AT]
+    d_hidden, d_fused = scratch, shift(scratch, points * total)
+    fused, zero, scale = shift(record, points * 3 * total), splat(0.0), splat(1 / np.sqrt(max(points, 1)))
+    for i in range(points):
+        for column in range(0, width, LANES):
+            passed = where_greater(load(fused, i * width + column), zero, load(d_pooled, column) * scale)
+            store(d_fused, i * width + column, passed)
+    add_weight_gradient(points, total, width, record, total, d_fused, width, shift(out, at))
+    add_column_sums(points, width, d_fused, width, shift(out, at + total * width))
+    affine(points, width, total, d_fused, width, shift(transposed, at), zeros, d_hidden, total)
+
+    for block in range(len(plan) - 2, -1, -1):
+        inputs, width, edge = plan[block, INPUTS], plan[block, OUTPUTS], plan[block, WEIGHTS_AT]
+        second, mix = edge + inputs * width, edge + (2 * inputs + 1) * width
+        sent, normal, spread = record_parts(record, plan, block, points)
+        d_out, d_own, d_sent = shift(d_hidden, plan[block, COLUMN]), d_fused, shift(d_fused, points * width)
+
+        active = d_sent
+        for at in range(0, points * width, LANES):
+            store(active, at, maximum(zero, load(normal, at)))
+        add_weight_gradient(points, width, width, active, width, d_out, total, shift(out, mix))
+        add_column_sums(points, width, d_out, total, shift(out, mix + width * width))
+        affine(points, width, width, d_out, total, shift(transposed, mix), zeros, d_own, width)
+        _normalise_backward(points, width, normal, spread, d_own, d_sent)
+
+        graph = shift(graphs, graph_step * block if plan[block, GRAPH_AXES] else 0)
+        for i in range(points):
+            d_max = shift(d_own, i * width)
+            point_max_backward(sent, width, shift(graph, i * k), min(k, points), d_max, d_sent)
+
+        x, x_row = (shift(record, plan[block - 1, COLUMN]), total) if block else (features, inputs)
+        add_weight_gradient(points, inputs, width, x, x_row, d_own, width, shift(out, edge))
+        add_weight_gradient(points, inputs, width, x, x_row, d_sent, width, shift(out, second))
+        add_column_sums(points, width, d_own, width, shift(out, edge + 2 * inputs * width))
+        if block:
+            d_x = shift(d_hidden, plan[block - 1, COLUMN])
+            add_product(points, width, inputs, d_own, width, shift(transposed, edge), d_x, total)
+            add_product(points, width, inputs, d_sent, width, shift(transposed, second), d_x, total)
+            add_rows(points, min(inputs, width), d_out, total, d_x, total)
+
+
+@compiled
+def backward(
+    features: np.ndarray, offsets: np.ndarray, first: int, stop: int,
+    plan: np.ndarray, transposed: np.ndarray, graphs: np.ndarray, records: np.ndarray,
+    zeros: np.ndarray, scratch: np.ndarray, d_pooled: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Set `out` to the gradient summed over clouds `first` to `stop`."""
+    k = graphs.shape[2]
+    for at in range(len(out)):
+        out[at] = 0
+    for cloud in range(first, stop):
+        start, points = offsets[cloud], offsets[cloud + 1] - offsets[cloud]
+        _cloud_backward(
+            points, shift(address(features), start * features.shape[1]),
+            plan, address(transposed), address(zeros), k, shift(address(graphs), start * k),
+            graphs.shape[1] * k, shift(address(records), start * records.shape[1]), address(scratch),
+            shift(address(d_pooled), cloud * d_pooled.shape[1]), address(out),
+        )  # fmt: skip

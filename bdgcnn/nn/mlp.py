@@ -1,0 +1,35 @@
+"""The Bayesian multilayer perceptron."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from bdgcnn.nn.linear import BayesianLinear
+from bdgcnn.nn.prior import GaussianPrior
+
+
+class BayesianMLP(nn.Sequential):
+    """Bayesian linear layers with a ReLU between each two, and none after the last.
+
+    Args:
+        widths: the input's width, then each layer's.
+        prior: each layer gets its own copy.
+    """
+
+    def __init__(
+        self, widths: Sequence[int], prior: GaussianPrior | None = None, initial_sigma: float = 0.03
+    ) -> None:
+        if len(widths) < 2:
+            raise ValueError(f"An MLP needs an input and an output width, but got {list(widths)}.")
+        super().__init__(*(BayesianLinear(*shape, prior, initial_sigma) for shape in pairwise(widths)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., widths[0]] → [..., widths[-1]]"""
+        return self.after_first(self[0](x))
+
+    def after_first(self, x: Tensor) -> Tensor:
+        """The rest of the network, given the first layer's output."""
+        for layer in list(self)[1:]:
+            x = layer(x.relu())
+        return x

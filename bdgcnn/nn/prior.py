@@ -1,0 +1,34 @@
+"""A layer's Gaussian prior."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class GaussianPrior:
+    """N(mean, scale²) on every weight and bias of one layer.
+
+    The scale "fan_in" is 1/√inputs. A "learned" mean or scale starts at 0 or 1/√inputs and is trained
+    with the posterior (empirical Bayes).
+    """
+
+    mean: float | Literal["learned"] = 0.0
+    scale: float | Literal["fan_in", "learned"] = "fan_in"
+
+    def __post_init__(self) -> None:
+        if self.mean != "learned" and (isinstance(self.mean, str) or not math.isfinite(self.mean)):
+            raise ValueError(f"A prior's mean is a finite number or 'learned', not {self.mean!r}.")
+        named = self.scale in ("fan_in", "learned")
+        if not named and (isinstance(self.scale, str) or not 0 < self.scale < math.inf):
+            raise ValueError(f"A prior's scale is positive, 'fan_in' or 'learned', not {self.scale!r}.")
+
+
+def gaussian_kl(mean: Tensor, log_sigma: Tensor, prior_mean: Tensor, prior_log_scale: Tensor) -> Tensor:
+    """KL(N(mean, σ²) ‖ N(prior_mean, scale²)) in nats, summed over all elements."""
+    log_ratio = log_sigma - prior_log_scale
+    pull = (mean - prior_mean) * torch.exp(-prior_log_scale)
+    return (0.5 * (torch.exp(2 * log_ratio) + pull.square() - 1) - log_ratio).sum()

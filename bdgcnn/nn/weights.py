@@ -1,0 +1,64 @@
+"""All the weights of a model as one vector: drawing it, fixing it, and its KL divergence."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bdgcnn.nn.linear import BayesianLinear
+from bdgcnn.nn.prior import gaussian_kl
+
+
+def bayesian_layers(model: nn.Module) -> list[BayesianLinear]:
+    """The model's Bayesian layers, in the order that their weights have in the vector."""
+    return [module for module in model.modules() if isinstance(module, BayesianLinear)]
+
+
+def mean_weights(model: nn.Module) -> Tensor:
+    return torch.cat([layer.mean.view(-1) for layer in bayesian_layers(model)])
+
+
+def log_sigmas(model: nn.Module) -> Tensor:
+    return torch.cat([layer.log_sigma.view(-1) for layer in bayesian_layers(model)])
+
+
+def prior_vectors(model: nn.Module) -> tuple[Tensor, Tensor]:
+    """The prior's mean and log scale for each weight."""
+    layers = bayesian_layers(model)
+    return (
+        torch.cat([layer.prior_mean.expand(layer.mean.numel()) for layer in layers]),
+        torch.cat([layer.prior_log_scale.expand(layer.mean.numel()) for layer in layers]),
+    )
+
+
+def kl_divergence(model: nn.Module) -> Tensor:
+    """KL(posterior ‖ prior) in nats, summed over every weight and bias of the model."""
+    return gaussian_kl(mean_weights(model), log_sigmas(model), *prior_vectors(model))
+
+
+def draw_weights(model: nn.Module, seed: int, index: int) -> Tensor:
+    """Draw number `index` from the posterior: the same network on every device and in every job."""
+    mean = mean_weights(model)
+    # RandomState is the one generator whose stream NumPy promises never to change.
+    noise = np.random.RandomState([seed, index]).standard_normal(len(mean))
+    return mean + log_sigmas(model).exp() * torch.from_numpy(noise).to(mean)
+
+
+@contextmanager
+def use_weights(model: nn.Module, weights: Tensor) -> Iterator[None]:
+    """Make the model one fixed network inside the block. Gradients flow back through `weights`.
+
+    With weights of shape [S, ·], an input's first axis must be S equal parts, one for each draw.
+    """
+    layers = bayesian_layers(model)
+    before = [layer.fixed.value for layer in layers]
+    parts = weights.split([layer.mean.numel() for layer in layers], dim=-1)
+    for layer, part in zip(layers, parts, strict=True):
+        layer.fixed.value = part.view(-1, *layer.mean.shape)
+    try:
+        yield
+    finally:
+        for layer, value in zip(layers, before, strict=True):
+            layer.fixed.value = value
