@@ -1,0 +1,81 @@
+"""Field types that take values as people type them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from bdgcnn.errors import suggestion
+from bdgcnn.expressions import parse
+
+Item = TypeVar("Item")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: Any) -> Any:
+        if given is None:
+            return {}
+        if not isinstance(given, dict | cls):
+            raise ValueError(f"expected keys and values, such as {next(iter(cls.model_fields))}: ...")
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                hint = (
+                    suggestion(str(key), cls.model_fields) or f" The keys are {', '.join(cls.model_fields)}."
+                )
+                raise ValueError(f"unknown key {key!r}.{hint}")
+        return given
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_validate({**dict(self), **changes})
+
+
+def _as_list(given: Any) -> Any:
+    if given is None:
+        return ()
+    return given if isinstance(given, list | tuple) else (given,)
+
+
+def _not_boolean(given: Any) -> Any:
+    if isinstance(given, bool):
+        raise ValueError(f"expected a number, not {str(given).lower()}.")
+    return given
+
+
+def _expression_text(given: Any) -> Any:
+    if isinstance(given, dict | list):
+        raise ValueError("YAML read this as a list or mapping. Put quotes around the whole expression.")
+    return str(given).lower() if isinstance(given, bool) else given
+
+
+def _channel_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
+        raise ValueError(
+            f"the name {name!r} becomes part of branch names, so it may hold only letters, digits and _ "
+            "(64 at most). report.titles gives a channel any title in the report."
+        )
+    return name
+
+
+def _path_text(given: Any) -> Any:
+    return os.fspath(given) if isinstance(given, Path) else given
+
+
+Several = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
+OneOrMore = Annotated[tuple[Item, ...], Field(min_length=1), BeforeValidator(_as_list)]
+Table = Annotated[Item, BeforeValidator(lambda given: {} if given is None else given)]
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Count = Annotated[Integer, Field(ge=1)]
+Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(gt=0, lt=1)]
+Formula = Annotated[str, BeforeValidator(_expression_text), AfterValidator(lambda text: parse(text).text)]
+BranchName = Annotated[str, AfterValidator(lambda name: name.strip("`"))]
+ChannelName = Annotated[str, AfterValidator(_channel_name)]
+Location = Annotated[str, Field(pattern=r"^[^\x00]+$"), BeforeValidator(_path_text)]

@@ -1,0 +1,195 @@
+"""Every key of a config, with its default. docs/config.md says what each does."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from bdgcnn.channels import Channels
+from bdgcnn.config.fields import (
+    BranchName,
+    ChannelName,
+    Count,
+    Formula,
+    Fraction,
+    Integer,
+    Location,
+    Number,
+    OneOrMore,
+    Positive,
+    Section,
+    Seed,
+    Several,
+    Table,
+)
+from bdgcnn.expressions import needs, parity, parse, quote
+
+# Finding neighbours takes time in proportion to the square of this.
+MAX_CLOUD_POINTS = 20_000
+MAX_DRAWS = 1024
+MAX_DEFINITIONS = 1000
+
+Width = Annotated[Count, Field(le=4096)]
+
+
+class FileGroup(Section):
+    files: OneOrMore[Location]
+    channel: ChannelName | None = None
+
+
+def _as_group(given: Any) -> Any:
+    return given if isinstance(given, dict | FileGroup) else {"files": given}
+
+
+class Split(Section):
+    validation: Fraction = 0.1
+    calibration: Fraction = 0.1
+    test: Fraction = 0.1
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _leaves_training_events(self) -> Self:
+        if self.validation + self.calibration + self.test >= 1:
+            raise ValueError("validation, calibration and test must add up to less than 1.")
+        return self
+
+
+class Data(Section):
+    files: OneOrMore[Annotated[FileGroup, BeforeValidator(_as_group)]]
+    tree: str | None = None
+    event_id: Several[BranchName] = ()
+    objects: Several[BranchName] = ()
+    label: Formula | None = None
+    cut: Formula | None = None
+    weight: Formula | None = None
+    observers: Several[Formula] = ()
+    split: Split = Split()
+    cache: Location | None = None
+
+
+class Points(Section):
+    define: Table[dict[str, Formula]] = Field(default={}, max_length=MAX_DEFINITIONS)
+    coordinates: OneOrMore[Formula]
+    features: OneOrMore[Formula]
+    cut: Formula | None = None
+    index: BranchName | None = None
+    sort_by: Formula | None = None
+    max: Annotated[Count, Field(le=MAX_CLOUD_POINTS)] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.max and not self.sort_by:
+            raise ValueError("max needs sort_by, such as the energy, so that the largest points are kept.")
+        for name in self.define:
+            if quote(name) != name:
+                raise ValueError(f"{name!r} cannot be defined: it is reserved, or is not a plain name.")
+        return self
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.coordinates, *self.features)
+
+
+class Prior(Section):
+    mean: Number | Literal["learned"] | None = None
+    scale: Positive | Literal["fan_in", "learned"] | None = None
+
+
+class Model(Section):
+    widths: OneOrMore[Width] = (32, 48, 48)
+    k: Annotated[Count, Field(le=1024)] = 8
+    graph_features: Annotated[Integer, Field(ge=0, le=4096)] = 16
+    edge_layers: Annotated[Count, Field(le=16)] = 1
+    aggregation: Literal["max", "mean"] = "max"
+    fused_width: Width = 96
+    head: Several[Width] = (64,)
+    prior: Prior = Prior()
+    priors: Table[dict[str, Prior]] = {}
+
+
+class Posterior(Section):
+    method: Literal["variational", "point"] = "variational"
+    beta: Annotated[Number, Field(ge=0)] = 0.03
+    initial_sigma: Positive = 0.03
+    draws: Annotated[Count, Field(le=MAX_DRAWS)] = 32
+
+
+class Augment(Section):
+    flip: Several[BranchName] = ()
+    noise: Table[dict[str, Positive]] = {}
+    drop_points: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+
+
+class Training(Section):
+    epochs: Count = 30
+    batch_size: Count = 64
+    learning_rate: Positive = 5e-3
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["float32", "bf16"] = "float32"
+    augment: Augment = Augment()
+
+
+class Conformal(Section):
+    alpha: Fraction = 0.05
+
+
+class Report(Section):
+    efficiencies: OneOrMore[Fraction] = (0.5, 0.8, 0.9, 0.95)
+    titles: Table[dict[str, str]] = {}
+    heading: str = ""
+
+
+class Config(Section):
+    output: Location
+    seed: Seed = 1
+    data: Data
+    channels: Annotated[dict[ChannelName, Several[Integer]], Field(min_length=2)]
+    points: Points
+    event_features: Several[Formula] = ()
+    model: Model = Model()
+    posterior: Posterior = Posterior()
+    training: Training = Training()
+    conformal: Conformal = Conformal()
+    report: Report = Report()
+
+    @field_validator("channels", mode="before")
+    @classmethod
+    def _names_alone(cls, given: Any) -> Any:
+        is_names = isinstance(given, list) and all(isinstance(name, str) for name in given)
+        return dict.fromkeys(given) if is_names else given
+
+    @property
+    def channel_order(self) -> Channels:
+        return Channels.from_mapping(self.channels)
+
+    @model_validator(mode="after")
+    def _labels_are_unambiguous(self) -> Self:
+        claims = Counter(value for values in self.channels.values() for value in set(values))
+        for value in (value for value, count in claims.items() if count > 1):
+            raise ValueError(f"channels: the label value {value} is claimed by more than one channel.")
+        for key, names in (
+            ("data.files", [group.channel for group in self.data.files if group.channel]),
+            ("report.titles", list(self.report.titles)),
+        ):
+            for name in (name for name in names if name not in self.channels):
+                raise ValueError(f"{key}: {name!r} is not one of the channels {', '.join(self.channels)}.")
+        if self.points.index and not self.data.objects:
+            raise ValueError("points.index needs data.objects, the per-tau branches, such as Tau_*.")
+        return self
+
+    @model_validator(mode="after")
+    def _augmentation_fits_the_inputs(self) -> Self:
+        inputs, define = (*self.points.columns, *self.event_features), self.points.define
+        defined, branches = needs(inputs, define)
+        for name in self.training.augment.flip:
+            if name not in (*defined, *(branch.name for branch in branches)):
+                raise ValueError(f"training.augment.flip: no coordinate or feature uses {name!r}.")
+            for text in (text for text in inputs if not parity(text, name, define)):
+                raise ValueError(
+                    f"training.augment.flip: when {name!r} changes sign, {text!r} neither stays nor changes "
+                    "sign. Rewrite that input, or do not flip."
+                )
+        programs = [parse(text).steps for text in self.points.columns]
+        for text in (text for text in self.training.augment.noise if parse(text).steps not in programs):
+            raise ValueError(f"training.augment.noise: {text!r} is not one of the coordinates or features.")
+        return self

@@ -1,0 +1,131 @@
+"""The training sample on disk: preprocessed once, then memory-mapped."""
+
+import hashlib
+import json
+import shutil
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from bdgcnn.config import Config
+from bdgcnn.cores import granted_cores
+from bdgcnn.data.reader import Reader
+from bdgcnn.data.sample import Sample, Tally, row_type
+from bdgcnn.data.sources import Source
+from bdgcnn.data.trees import open_tree
+from bdgcnn.errors import InputError, JobError
+from bdgcnn.outputs import check_writable, local_path, staged_folder, to_json
+from bdgcnn.progress import log, progress_bar
+
+FILES = ("tally.json", "rows.bin", "points.bin")
+ROWS_AT_ONCE = 65_536
+
+
+def cached_sample(config: Config, sources: Sequence[Source]) -> tuple[Sample, Tally]:
+    """The usable rows of all sources, in their order. Every file is checked before any is read."""
+    identities = []
+    for source in sources:
+        with open_tree(source, config.data.tree) as tree:
+            Reader(tree, config, labelled=True)
+            identities.append(tree.identity)
+    root = local_path(config.data.cache or local_path(config.output).absolute().parent / ".bdgcnn-cache")
+    folder = root / _key(config, sources, identities)
+    if (folder / FILES[0]).exists():
+        log.info("Using the preprocessed sample in %s", folder)
+    else:
+        try:
+            check_writable(root)
+        except InputError as error:
+            raise InputError(f"data.cache: {error}") from None
+        log.info("Preprocessing %d file(s) into %s", len(sources), folder)
+        with staged_folder(folder, FILES, overwrite=True) as stage:
+            _build(config, sources, identities, stage)
+    return _open(config, folder)
+
+
+def _key(config: Config, sources: Sequence[Source], identities: Sequence[str]) -> str:
+    """A hash of everything that the content depends on, including the code that makes it."""
+    package = Path(__file__).parents[1]
+    code = [
+        package / "channels.py",
+        *sorted(package.glob("data/*.py")),
+        *sorted(package.glob("expressions/*.py")),
+    ]
+    definition = config.model_dump(include={"data", "channels", "points", "event_features"})
+    for key in ("files", "split", "cache"):
+        del definition["data"][key]
+    files = [(str(source), source.channel) for source in sources]
+    digest = hashlib.sha256(json.dumps([definition, files, identities]).encode())
+    for path in code:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _build(config: Config, sources: Sequence[Source], identities: Sequence[str], stage: Path) -> None:
+    abandoned = threading.Event()
+
+    def preprocess(index: int) -> Tally:
+        tally = Tally()
+        with (
+            open_tree(sources[index], config.data.tree) as tree,
+            (stage / f"{index}.rows").open("wb") as rows,
+            (stage / f"{index}.points").open("wb") as points,
+        ):
+            if tree.identity != identities[index]:
+                raise JobError(
+                    f"{tree.source} changed while it was being read. Start again when it is final."
+                )
+            for chunk in Reader(tree, config, labelled=True):
+                if abandoned.is_set():
+                    break
+                usable = chunk.sample.take(np.flatnonzero(chunk.sample.is_usable))
+                usable.rows["source"] = index
+                rows.write(usable.rows.tobytes())
+                points.write(usable.points.tobytes())
+                tally.add(chunk.tally)
+        return tally
+
+    total, points_so_far, dtype = Tally(), 0, row_type(config)
+    with (
+        ThreadPoolExecutor(granted_cores()) as threads,
+        (stage / "rows.bin").open("wb") as all_rows,
+        (stage / "points.bin").open("wb") as all_points,
+        progress_bar(len(sources), "preprocessing", "file") as bar,
+    ):
+        try:
+            for index, tally in enumerate(threads.map(preprocess, range(len(sources)))):
+                with (stage / f"{index}.rows").open("rb") as part:
+                    while len(rows := np.fromfile(part, dtype, ROWS_AT_ONCE)):
+                        rows["start"] = points_so_far + np.cumsum(rows["size"]) - rows["size"]
+                        points_so_far += int(rows["size"].sum())
+                        all_rows.write(rows.tobytes())
+                with (stage / f"{index}.points").open("rb") as part:
+                    shutil.copyfileobj(part, all_points)
+                (stage / f"{index}.rows").unlink()
+                (stage / f"{index}.points").unlink()
+                total.add(tally)
+                bar.update()
+        finally:
+            abandoned.set()
+            threads.shutdown(cancel_futures=True)
+    if not points_so_far:
+        raise InputError(f"No event is left to train on: {total}. Check data.cut and channels.")
+    sizes = {name: (stage / name).stat().st_size for name in FILES[1:]}
+    (stage / FILES[0]).write_text(to_json({"tally": total.as_dict(), "bytes": sizes}))
+
+
+def _open(config: Config, folder: Path) -> tuple[Sample, Tally]:
+    try:
+        stored = json.loads((folder / FILES[0]).read_text())
+        if any((folder / name).stat().st_size != size for name, size in stored["bytes"].items()):
+            raise ValueError("a file has the wrong size")
+        rows = np.asarray(np.memmap(folder / "rows.bin", row_type(config), mode="r"))
+        points = np.asarray(np.memmap(folder / "points.bin", np.float32, mode="r"))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The cache {folder} is damaged ({error}). Delete it, and it is made again."
+        ) from None
+    return Sample(rows, points.reshape(-1, len(config.points.columns))), Tally.from_dict(stored["tally"])

@@ -1,0 +1,173 @@
+"""Sorting a block's branches into rows and points, whichever way the file lays them out.
+
+A row is what gets classified: an entry or, with `data.objects`, each tau of an entry.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import awkward as ak
+import numpy as np
+
+from bdgcnn.data.trees import Tree, values_per_entry
+from bdgcnn.errors import InputError
+from bdgcnn.expressions import Name, Value
+
+
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """starts[0], starts[0] + 1, ... for sizes[0] steps; then the same for the next."""
+    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+
+def flat(array: ak.Array) -> np.ndarray:
+    while array.ndim > 1:
+        array = ak.flatten(array)
+    return np.asarray(array)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which list branches have a value for each tau, and which for each point."""
+
+    objects: tuple[str, ...]
+    points: tuple[str, ...]
+    index: str | None
+    nested: bool
+
+    @classmethod
+    def of(cls, tree: Tree, names: Iterable[Name], patterns: Sequence[str], index: str | None) -> "Layout":
+        whole = [name for name, position in names if position is None] + ([index] if index else [])
+        depths = {name: tree.type_of(name).depth for name in whole}
+
+        def is_object(name: str) -> bool:
+            matches = any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+            return matches and tree.type_of(name).depth == 1
+
+        objects = [name for name in depths if is_object(name)]
+        if patterns and not objects:
+            # No per-tau branch is used, but one is needed to count the taus.
+            objects = [name for name in tree.names if is_object(name)][:1]
+            if not objects:
+                raise InputError(
+                    f"{tree.source}: no list branch matches data.objects: {', '.join(patterns)}."
+                )
+        if index in objects:
+            raise InputError(f"data.objects matches points.index ({index}). Narrow it, as in Tau_*.")
+        points = [name for name, depth in depths.items() if depth and name not in objects]
+        nested = [name for name in points if depths[name] == 2]
+        if not points or (index and not depths[index]):
+            raise InputError(
+                f"{tree.source}: points need branches with a list for each entry, but "
+                f"{index or ', '.join(depths) or 'the config'} gives none. `bdgcnn inspect` shows the collections."
+            )
+        if nested and not patterns:
+            raise InputError(
+                f"{tree.source}: {nested[0]!r} holds several clouds for each entry. Name the branches that "
+                "have one value for each cloud, such as the label, in data.objects."
+            )
+        for name in (name for name in points if nested and (name not in nested or index)):
+            raise InputError(
+                f"{tree.source}: {nested[0]!r} has a list for each tau, but {index or name!r} has one for "
+                "each entry. Add per-tau branches to data.objects; points.index is for flat lists only."
+            )
+        return cls(tuple(objects), tuple(points), index, bool(nested))
+
+    def load(self, arrays: Mapping[str, ak.Array]) -> np.ndarray:
+        """How many points each entry will have in memory."""
+        sizes = values_per_entry(arrays[self.points[0]], 1 + self.nested)
+        shared = self.objects and not self.index and not self.nested
+        return sizes * values_per_entry(arrays[self.objects[0]], 1) if shared else sizes
+
+
+class Table:
+    """Some consecutive entries, as flat arrays over rows and over points."""
+
+    def __init__(self, layout: Layout, arrays: Mapping[str, ak.Array], first_entry: int) -> None:
+        self.layout, self.arrays, self.first_entry = layout, arrays, first_entry
+        outer = self._agreed_lengths(layout.points, axis=1)
+        #: Which stored point each point in use is; None for all of them in order.
+        self._chosen: np.ndarray | None = None
+        self.rows_per_entry, self.sizes = np.ones_like(outer), outer
+        if layout.nested:
+            self.rows_per_entry = self._agreed_lengths([*layout.objects, layout.points[0]], axis=1)
+            self.sizes = self._agreed_lengths(layout.points, axis=2)
+        elif layout.objects:
+            self.rows_per_entry = self._agreed_lengths(layout.objects, axis=1)
+            if layout.index:
+                self._group_by_index(layout.index, outer)
+            else:
+                # Every tau sees all the entry's points, and points.cut picks its own.
+                self.sizes = self.to_rows(outer)
+                self._chosen = ranges(self.to_rows(np.cumsum(outer) - outer), self.sizes)
+
+    def to_rows(self, per_entry: np.ndarray) -> np.ndarray:
+        return np.repeat(per_entry, self.rows_per_entry)
+
+    def keep_points(self, keep: np.ndarray) -> None:
+        kept_so_far = np.concatenate([[0], np.cumsum(keep)])
+        self.sizes = np.diff(kept_so_far[np.cumsum(self.sizes)], prepend=0)
+        self._chosen = np.flatnonzero(keep) if self._chosen is None else self._chosen[keep]
+
+    def branch(self, name: Name) -> Value:
+        array = self.arrays[name.name]
+        if name.position is not None:
+            values = _element(array, name)
+            if array.ndim == 3:
+                self._agreed_lengths([*self.layout.objects, name.name], axis=1)
+            return Value(values if array.ndim == 3 else self.to_rows(values), per_point=False)
+        if array.ndim == 1:
+            return Value(self.to_rows(flat(array)), per_point=False)
+        if name.name in self.layout.objects:
+            return Value(flat(array), per_point=False)
+        return Value(flat(array) if self._chosen is None else flat(array)[self._chosen], per_point=True)
+
+    def per_entry(self, name: str) -> np.ndarray:
+        """An event id. EDM4hep and Delphes store theirs as lists of one."""
+        array = self.arrays[name]
+        sizes = values_per_entry(array, array.ndim - 1)
+        for entry in np.flatnonzero(sizes != 1)[:1]:
+            raise InputError(
+                f"data.event_id needs one value for each entry, but {name!r} has {sizes[entry]} in entry "
+                f"{self.first_entry + entry}."
+            )
+        return flat(array)
+
+    def _agreed_lengths(self, names: Sequence[str], axis: int) -> np.ndarray:
+        expected, *others = (flat(ak.num(self.arrays[name], axis=axis)) for name in names)
+        for name, lengths in zip(names[1:], others, strict=True):
+            for at in np.flatnonzero(lengths != expected)[:1]:
+                entry = at if axis == 1 else np.searchsorted(np.cumsum(self.rows_per_entry), at, side="right")
+                raise InputError(
+                    f"the branches {names[0]!r} and {name!r} must be of one collection, but in entry "
+                    f"{self.first_entry + entry} they have {expected[at]} and {lengths[at]} values. For one "
+                    "value from another list, write name[0]; per-tau branches belong in data.objects."
+                )
+        return expected
+
+    def _group_by_index(self, name: str, points_per_entry: np.ndarray) -> None:
+        index = flat(self.arrays[name])
+        entry = np.repeat(np.arange(len(points_per_entry)), points_per_entry)
+        for at in np.flatnonzero((index >= self.rows_per_entry[entry]) | (index != np.floor(index)))[:1]:
+            raise InputError(
+                f"points.index: in entry {self.first_entry + entry[at]}, {name!r} holds {index[at]}, but "
+                f"{self.layout.objects[0]!r} has {self.rows_per_entry[entry[at]]} values."
+            )
+        # A negative index is the usual mark of a point that belongs to no tau.
+        owned = np.flatnonzero(index >= 0)
+        row = (np.cumsum(self.rows_per_entry) - self.rows_per_entry)[entry[owned]] + index[owned].astype(int)
+        self.sizes = np.bincount(row, minlength=self.rows_per_entry.sum())
+        self._chosen = owned[np.argsort(row, kind="stable")]
+
+
+def _element(array: ak.Array, name: Name) -> np.ndarray:
+    """Element `position` of each innermost list, or NaN where the list is too short."""
+    assert name.position is not None
+    sizes = flat(ak.num(array, axis=-1))
+    present = sizes > name.position
+    values = flat(array)[(np.cumsum(sizes) - sizes)[present] + name.position]
+    if present.all():
+        return values
+    out = np.full(len(sizes), np.nan)
+    out[present] = values
+    return out

@@ -1,0 +1,217 @@
+"""Preprocessing: the one path from a tree to clouds, for training, prediction and evaluation alike."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import awkward as ak
+import numpy as np
+
+from bdgcnn.channels import UNCLAIMED
+from bdgcnn.config import Config
+from bdgcnn.config.schema import MAX_CLOUD_POINTS
+from bdgcnn.data.layout import Layout, Table, ranges
+from bdgcnn.data.ordering import leading_points
+from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
+from bdgcnn.data.splits import hash_columns, hash_groups, hash_ids
+from bdgcnn.data.trees import MAX_VALUES_PER_ENTRY, Tree
+from bdgcnn.errors import InputError
+from bdgcnn.expressions import Name, Scope, needs, parse, truth
+from bdgcnn.expressions.functions import Groups
+
+POINTS_PER_CHUNK = 131_072
+ENTRIES_PER_CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive entries. `sample` has every row, scored or not; `copies` are for the output ntuple."""
+
+    first_entry: int
+    rows_per_entry: np.ndarray
+    sample: Sample
+    tally: Tally
+    copies: dict[str, np.ndarray | ak.Array]
+
+
+class Reader:
+    """Checks a tree against a config at once, and then yields its chunks.
+
+    With `labelled`, rows get their channel, weight, observers and hashes. Without it the tree need not
+    have those branches, and the ones that it has are copied.
+    """
+
+    def __init__(self, tree: Tree, config: Config, labelled: bool) -> None:
+        self.tree, self.config, self.labelled = tree, config, labelled
+        data, points = config.data, config.points
+        label = None if labelled and tree.source.channel else data.label
+        if labelled and not label and not tree.source.channel:
+            raise InputError(
+                f"{tree.source} has no label. Set data.label, or list the file in data.files as "
+                "{files: [...], channel: NAME}."
+            )
+        inputs = [*points.columns, points.sort_by, points.cut, *config.event_features]
+        self._input_names = sorted(self._names(inputs), key=str)
+        self._extras = [text for text in (label, *data.observers) if text and self._wanted(text)]
+        self._ids = [name for name in data.event_id if labelled or name in tree]
+        self._texts = [text for text in (*inputs, data.cut, labelled and data.weight, *self._extras) if text]
+        names = self._names(self._texts)
+        self._check_branches(names)
+        self.layout = Layout.of(tree, names, data.objects, points.index)
+        used = [*self.layout.points, *self.layout.objects, *(name for name, _ in names), *self._ids]
+        self._branches = list(dict.fromkeys(used))
+        #: No entries, but every column: making it finds the faults that do not depend on values.
+        self.empty_chunk = self._chunk({name: tree.read(name, 0, 0) for name in self._branches}, 0)
+
+    def _names(self, texts: list) -> list[Name]:
+        return needs(filter(None, texts), self.config.points.define)[1]
+
+    def _wanted(self, text: str) -> bool:
+        return self.labelled or all(name in self.tree for name, _ in self._names([text]))
+
+    def _check_branches(self, names: list[Name]) -> None:
+        for name, position in [*names, *map(Name, self._ids)]:
+            if name in self.config.points.define and name not in self.tree:
+                raise InputError(f"points.define: {name!r} is used above the line that defines it.")
+            depth = self.tree.type_of(name).depth
+            if position is not None and depth not in (1, 1 + bool(self.config.data.objects)):
+                raise InputError(
+                    f"{self.tree.source}: {name}[{position}] needs a branch with a list of numbers for each "
+                    "entry or each tau."
+                )
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for start, stop in self.tree.blocks(self._branches):
+            block = {name: self.tree.read(name, start, stop) for name in self._branches}
+            load = self.layout.load(block)
+            for entry in np.flatnonzero(load > 10 * MAX_VALUES_PER_ENTRY)[:1]:
+                raise InputError(
+                    f"{self.tree.source}: entry {start + entry} pairs its taus with {load[entry]:,} points; "
+                    f"the limit is {10 * MAX_VALUES_PER_ENTRY:,}. Check data.objects, or set points.index."
+                )
+            running, at = np.cumsum(load), 0
+            while at < stop - start:
+                full = int(np.searchsorted(running, running[at] + POINTS_PER_CHUNK, side="right"))
+                end = min(full, at + ENTRIES_PER_CHUNK)
+                yield self._chunk({name: array[at:end] for name, array in block.items()}, start + at)
+                at = end
+
+    def _chunk(self, arrays: dict[str, ak.Array], first_entry: int) -> Chunk:
+        try:
+            table = Table(self.layout, arrays, first_entry)
+            if cut := self.config.points.cut:
+                table.keep_points(truth(self._scope(table, [cut]).per_point(cut)))
+            scope = self._scope(table, [text for text in self._texts if not self._is_copied(text)])
+            # Values too large for float32 become infinite, and are flagged as such.
+            with np.errstate(over="ignore"):
+                sample = self._clouds(table, scope)
+                unclaimed = self._add_truth(sample, table, scope) if self.labelled else np.zeros(0)
+            copies = {} if self.labelled else self._copies(table, scope)
+        except InputError as error:
+            raise InputError(f"{self.tree.source}: {error}") from None
+        return Chunk(
+            first_entry, table.rows_per_entry, sample, Tally.of(sample.rows["status"], unclaimed), copies
+        )
+
+    def _is_copied(self, text: str) -> bool:
+        name = parse(text).bare_name
+        return name is not None and name not in self.config.points.define
+
+    def _scope(self, table: Table, texts: list[str]) -> Scope:
+        scope = Scope(table.sizes, table.branch)
+        scope.define(self.config.points.define, texts)
+        return scope
+
+    def _clouds(self, table: Table, scope: Scope) -> Sample:
+        spec, sizes = self.config.points, table.sizes
+        rows = np.zeros(len(sizes), row_type(self.config))
+        rows["entry"] = table.to_rows(table.first_entry + np.arange(len(table.rows_per_entry)))
+        rows["slot"] = ranges(np.zeros_like(table.rows_per_entry), table.rows_per_entry)
+        for column, text in enumerate(self.config.event_features):
+            rows["event_features"][:, column] = scope.per_row(text, "event_features")
+        columns = np.empty((sizes.sum(), len(spec.columns)), np.float32)
+        for column, text in enumerate(spec.columns):
+            columns[:, column] = scope.per_point(text)
+        priority = np.array(scope.per_point(spec.sort_by or "0"), np.float64)
+
+        status = np.where(sizes == 0, NO_POINTS, 0)
+        status[~truth(scope.per_row(self.config.data.cut or "true", "data.cut"))] |= FAILED_CUT
+        # Finite float32 values cannot overflow a float64 sum, so the sum is finite only if all are.
+        with np.errstate(invalid="ignore"):
+            total = Groups(sizes).sum(columns.sum(axis=1, dtype=np.float64) + 0 * priority)
+        finite = np.isfinite(total) & np.isfinite(rows["event_features"]).all(axis=1)
+        status[(status == 0) & ~finite] = NON_FINITE
+        kept = np.where(status == 0, np.minimum(sizes, spec.max or sizes), 0)
+        status[(status == 0) & (kept < sizes)] = CAPPED
+        for row in np.flatnonzero(kept > MAX_CLOUD_POINTS)[:1]:
+            raise InputError(
+                f"entry {rows['entry'][row]} has a cloud of {kept[row]:,} points; the limit is "
+                f"{MAX_CLOUD_POINTS:,}. Train with points.sort_by and points.max, or with points.cut."
+            )
+        order = np.empty(kept.sum(), np.int64)
+        leading_points(priority, columns, np.array(sizes, np.int64), kept, order)
+        rows["status"], rows["size"], rows["start"] = status, kept, np.cumsum(kept) - kept
+        return Sample(rows, columns.take(order, axis=0))
+
+    def _extra(self, text: str, key: str, table: Table, scope: Scope) -> np.ndarray:
+        """A label or an observer for each row. A plain branch keeps its type and its bits."""
+        if self._is_copied(text):
+            value = table.branch(parse(text).names[0])
+            if not value.per_point:
+                return value.array
+        return scope.per_row(text, key)
+
+    def _add_truth(self, sample: Sample, table: Table, scope: Scope) -> np.ndarray:
+        """Returns the labels of those scored rows that no channel claims."""
+        rows, data, channels = sample.rows, self.config.data, self.config.channel_order
+        if self.tree.source.channel:
+            labels = np.zeros(len(rows))
+            rows["channel"] = channels.names.index(self.tree.source.channel)
+        else:
+            labels = self._extra(str(data.label), "data.label", table, scope)
+            rows["channel"] = channels.positions(labels)
+        rows["weight"] = scope.per_row(data.weight or "1", "data.weight")
+        for row in np.flatnonzero(sample.is_usable & ~np.isfinite(rows["weight"]))[:1]:
+            raise InputError(
+                f"data.weight is {rows['weight'][row]} in entry {rows['entry'][row]}. Mend it, or drop such "
+                "events with isfinite(...) in data.cut."
+            )
+        for column, text in enumerate(data.observers):
+            rows["observers"][:, column] = self._extra(text, "data.observers", table, scope)
+
+        # Hashed before any arithmetic, whose last bits could differ between machines.
+        values = [table.branch(name) for name in self._input_names]
+        of_points = hash_columns((v.array.astype(float) for v in values if v.per_point), table.sizes.sum())
+        of_rows = [value.array.astype(float) for value in values if not value.per_point]
+        rows["content_hash"] = hash_columns([hash_groups(of_points, table.sizes), *of_rows], len(rows))
+        if self._ids:
+            event_hashes = hash_ids([table.per_entry(name) for name in self._ids])
+        else:
+            event_hashes = hash_groups(rows["content_hash"], table.rows_per_entry)
+        rows["event_hash"] = table.to_rows(event_hashes)
+        return labels[sample.is_scored & (rows["channel"] == UNCLAIMED)]
+
+    def _copies(self, table: Table, scope: Scope) -> dict[str, np.ndarray | ak.Array]:
+        columns: dict[str, np.ndarray | ak.Array] = {name: table.per_entry(name) for name in self._ids}
+        for text in self._extras:
+            name = parse(text).bare_name or text
+            if self._is_copied(text) and table.arrays[name].ndim == 1:
+                columns[name] = table.per_entry(name)
+            elif name not in columns:
+                values = np.array(self._extra(text, "data.label or data.observers", table, scope))
+                columns[name] = ak.unflatten(values, table.rows_per_entry) if self.layout.objects else values
+        renamed = {_identifier(name): column for name, column in columns.items()}
+        if len(renamed) < len(columns) or any(name.startswith("bdgcnn_") for name in renamed):
+            raise InputError(
+                f"the copies of {', '.join(columns)} would not get branch names of their own. Name the "
+                "observers under points.define, without the prefix bdgcnn_."
+            )
+        return renamed
+
+
+def _identifier(name: str) -> str:
+    """ROOT's `Draw` can read only branches whose names are C identifiers."""
+    if name.isascii() and name.isidentifier():
+        return name
+    plain = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:100]
+    return plain if plain.isidentifier() else f"_{plain}"

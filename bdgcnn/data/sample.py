@@ -1,0 +1,112 @@
+"""Preprocessed rows and their points, in memory or mapped from the cache."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bdgcnn.config import Config
+from bdgcnn.data.layout import ranges
+from bdgcnn.progress import log
+
+# The bits of bdgcnn_status. A row with any of the first three is not scored.
+FAILED_CUT, NO_POINTS, NON_FINITE, CAPPED = 1, 2, 4, 8
+NOT_SCORED = FAILED_CUT | NO_POINTS | NON_FINITE
+
+
+def row_type(config: Config) -> np.dtype:
+    return np.dtype(
+        [
+            ("start", np.int64),  # of the row's points
+            ("entry", np.int64),
+            ("event_hash", np.uint64),  # decides the split
+            ("content_hash", np.uint64),  # recognises the row in a copied or merged file
+            ("weight", np.float64),
+            ("size", np.int32),
+            ("source", np.int32),
+            ("slot", np.int32),  # which tau of the entry
+            ("status", np.uint32),
+            ("channel", np.int32),
+            ("observers", np.float32, (len(config.data.observers),)),
+            ("event_features", np.float32, (len(config.event_features),)),
+        ]
+    )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`rows` of `row_type`, and `points[·, coordinates + features]` as the expressions gave them."""
+
+    rows: np.ndarray
+    points: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, chosen: np.ndarray) -> "Sample":
+        """A copy of the chosen rows, with their points packed in that order."""
+        rows = self.rows[chosen]
+        points = self.points.take(ranges(rows["start"], rows["size"]), axis=0)
+        rows["start"] = np.cumsum(rows["size"]) - rows["size"]
+        return Sample(rows, points)
+
+    @property
+    def is_scored(self) -> np.ndarray:
+        return self.rows["status"] & NOT_SCORED == 0
+
+    @property
+    def is_usable(self) -> np.ndarray:
+        """Scored, and of a known channel."""
+        return self.is_scored & (self.rows["channel"] >= 0)
+
+
+@dataclass
+class Tally:
+    """What became of the rows that were read. A row that is left out counts under its first reason."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    unclaimed: Counter[str] = field(default_factory=Counter)
+
+    REASONS = (
+        ("failed_cut", FAILED_CUT, "failed the cut"),
+        ("no_points", NO_POINTS, "had no points"),
+        ("non_finite", NON_FINITE, "had a non-finite input"),
+        ("capped", CAPPED, "were capped and kept"),
+    )
+
+    @classmethod
+    def of(cls, status: np.ndarray, unclaimed_labels: np.ndarray) -> "Tally":
+        lowest_bit = status & (~status + 1)
+        counts = {key: int((lowest_bit == bit).sum()) for key, bit, _ in cls.REASONS}
+        values, times = np.unique(unclaimed_labels, return_counts=True)
+        unclaimed = {f"{value:.15g}": int(count) for value, count in zip(values, times, strict=True)}
+        return cls(Counter(read=len(status), **counts), Counter(unclaimed))
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.unclaimed.update(other.unclaimed)
+
+    def as_dict(self) -> dict[str, Any]:
+        keys = ("read", *(key for key, _, _ in self.REASONS))
+        return {**{key: self.counts[key] for key in keys}, "unclaimed_labels": dict(self.unclaimed)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Tally":
+        counts = {key: value for key, value in stored.items() if key != "unclaimed_labels"}
+        return cls(Counter(counts), Counter(stored["unclaimed_labels"]))
+
+    def log(self, subject: object) -> None:
+        """A cut or an empty cloud is routine. Rows lost in other ways deserve a warning."""
+        (log.warning if self.unclaimed or self.counts["non_finite"] else log.info)("%s: %s", subject, self)
+
+    def __str__(self) -> str:
+        parts = [f"{self.counts['read']:,} read"]
+        parts += [f"{self.counts[key]:,} {words}" for key, _, words in self.REASONS if self.counts[key]]
+        if self.unclaimed:
+            named = [f"{value} ({count:,} times)" for value, count in self.unclaimed.most_common(20)]
+            parts.append(
+                f"{self.unclaimed.total():,} were left out for a label that no channel claims: "
+                + ", ".join(named + ["..."] * (len(self.unclaimed) > 20))
+            )
+        return "; ".join(parts)

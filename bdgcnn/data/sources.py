@@ -1,0 +1,110 @@
+"""From the paths, globs and URLs that users give to a list of files."""
+
+import glob
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+import fsspec
+
+from bdgcnn.config.schema import FileGroup
+from bdgcnn.errors import InputError
+from bdgcnn.outputs import local_path
+
+URL_SCHEMES = ("root", "https", "http")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input: an absolute path or a URL, and its channel if the whole file is of one class."""
+
+    location: str
+    channel: str | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.location
+
+    @property
+    def path(self) -> PurePosixPath:
+        """The file's place in a tree of folders; for a URL, below its host."""
+        if not self.is_remote:
+            return PurePosixPath(self.location)
+        url = urlsplit(self.location)
+        return PurePosixPath(os.path.normpath(f"/{url.hostname}/{unquote(url.path)}"))
+
+    def __str__(self) -> str:
+        """The location without a URL's password and query, which can hold an access token."""
+        if not self.is_remote:
+            return self.location
+        url = urlsplit(self.location)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+    def describe(self, error: BaseException) -> str:
+        """An error's text on one line, without the secrets of this file's URL."""
+        text = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
+        if self.is_remote:
+            url = urlsplit(self.location)
+            for secret in filter(None, (url.query, url.password)):
+                text = text.replace(secret, "...").replace(unquote(secret), "...")
+        return text[:300].rstrip(".")
+
+
+def find_sources(groups: Iterable[FileGroup]) -> list[Source]:
+    """Globs are sorted, and a file that is named twice counts once."""
+    found: dict[str, Source] = {}
+    for group in groups:
+        for location in (location for pattern in group.files for location in _expand(pattern)):
+            source = Source(location, group.channel)
+            first = found.setdefault(location if source.is_remote else os.path.realpath(location), source)
+            if first.channel != source.channel:
+                raise InputError(
+                    f"{source} is listed both as {first.channel or 'labelled by data.label'} and as "
+                    f"{source.channel or 'labelled by data.label'}. List it once."
+                )
+    return list(found.values())
+
+
+def _expand(pattern: str) -> list[str]:
+    if "://" in pattern:
+        matches = _expand_url(pattern)
+    else:
+        path = local_path(pattern)
+        # A name like "run[1].root" means itself if it exists.
+        names = [str(path)] if os.path.lexists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH207
+        matches = sorted(_absolute(Path(name)) for name in names)
+    if not matches:
+        raise InputError(f"There is no file {pattern}. Relative paths start at the working directory.")
+    return matches
+
+
+def _absolute(path: Path) -> str:
+    # Links keep their own names, except that ".." after a linked folder can only be followed.
+    return str(path.parent.resolve() / path.name if ".." in path.parts else path.absolute())
+
+
+def _expand_url(pattern: str) -> list[str]:
+    try:
+        url = urlsplit(pattern)
+    except ValueError as error:
+        raise InputError(f"An input is not a valid URL: {error}.") from None
+    source = Source(pattern)
+    if url.scheme not in URL_SCHEMES or "::" in url.path:
+        raise InputError(f"Cannot read {source}: a URL must be a plain root://, https:// or http:// one.")
+    try:
+        system, path = fsspec.core.url_to_fs(pattern)
+    except (ImportError, ValueError) as error:
+        raise InputError(
+            f"Reading {source} needs bdgcnn's extra 'remote': {source.describe(error)}."
+        ) from None
+    if "*" not in url.path:
+        return [pattern]
+    try:
+        names = sorted(system.glob(path))
+    except OSError as error:
+        raise InputError(f"Cannot list {source}: {source.describe(error)}.") from None
+    if url.scheme != "root":
+        return names
+    return [url._replace(path="//" + name.lstrip("/")).geturl() for name in names]

@@ -1,0 +1,91 @@
+"""Running a parsed expression on arrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from bdgcnn.errors import InputError
+from bdgcnn.expressions.definitions import needs
+from bdgcnn.expressions.functions import ELEMENTWISE, REDUCTIONS, Groups
+from bdgcnn.expressions.parse import LARGEST_EXACT_INTEGER, Call, Name, parse
+
+
+class Value(NamedTuple):
+    """One number for each row (an event, or a tau), or for each point of all rows in turn."""
+
+    array: np.ndarray
+    per_point: bool
+
+
+class Scope:
+    """Evaluates expressions on rows with `sizes` points each. Arithmetic is in float64, so nothing wraps."""
+
+    def __init__(self, sizes: np.ndarray, branch: Callable[[Name], Value]) -> None:
+        self.sizes, self._branch = sizes, branch
+        self._known: dict[Name, Value] = {}
+
+    def define(self, definitions: Mapping[str, str], for_texts: Iterable[str]) -> None:
+        """Work out those definitions that the given expressions depend on."""
+        for name in needs(for_texts, definitions)[0]:
+            self._known[Name(name)] = self.evaluate(definitions[name])
+
+    def per_point(self, text: str) -> np.ndarray:
+        return self._spread(self.evaluate(text))
+
+    def per_row(self, text: str, key: str) -> np.ndarray:
+        value = self.evaluate(text)
+        if value.per_point:
+            raise InputError(
+                f"{key}: {text!r} has a value for each point, but one for each event is needed. Reduce it "
+                "(sum, mean, max), pick an element (name[0]), or name per-tau branches in data.objects."
+            )
+        return np.broadcast_to(value.array, self.sizes.shape)
+
+    def evaluate(self, text: str) -> Value:
+        stack: list[Value] = []
+        # NaN and infinity are results like any other: they get a status, not a warning.
+        with np.errstate(all="ignore"):
+            for step in parse(text).steps:
+                if isinstance(step, Call):
+                    stack[-step.arguments :] = [self._call(step, stack[-step.arguments :], text)]
+                elif isinstance(step, Name):
+                    stack.append(self._look_up(step))
+                else:
+                    stack.append(Value(np.asarray(step), per_point=False))
+        return stack[0]
+
+    def _look_up(self, name: Name) -> Value:
+        if name not in self._known:
+            array, per_point = self._branch(name)
+            if array.dtype != bool:
+                numbers = array.astype(np.float64)
+                if array.dtype.kind in "iu" and (np.abs(numbers) >= LARGEST_EXACT_INTEGER).any():
+                    raise InputError(
+                        f"The branch {name.name!r} holds integers of 2**53 or more, which an expression "
+                        "would round. It can serve as an event id or an observer only."
+                    )
+                array = numbers
+            self._known[name] = Value(array, per_point)
+        return self._known[name]
+
+    def _spread(self, value: Value) -> np.ndarray:
+        if value.per_point:
+            return value.array
+        return np.repeat(np.broadcast_to(value.array, self.sizes.shape), self.sizes)
+
+    def _call(self, call: Call, values: list[Value], text: str) -> Value:
+        per_point = any(value.per_point for value in values)
+        if call in REDUCTIONS:
+            if not per_point:
+                raise InputError(
+                    f"In {text!r}, {call.function}() reduces over points, but its argument has no value "
+                    "for each point."
+                )
+            arrays = [self._spread(value) for value in values]
+            if call.function != "count":
+                arrays = [np.asarray(array, np.float64) for array in arrays]
+            return Value(REDUCTIONS[call](Groups(self.sizes), *arrays), per_point=False)
+        arrays = [self._spread(value) if per_point and value.array.ndim else value.array for value in values]
+        result = ELEMENTWISE[call](*(np.asarray(array, np.float64) for array in arrays))
+        return Value(np.asarray(result), per_point)

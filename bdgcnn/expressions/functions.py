@@ -1,0 +1,103 @@
+"""Everything that an expression can call. Arguments arrive as float64 arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+CONSTANTS = {"pi": np.pi, "true": 1.0, "false": 0.0, "True": 1.0, "False": 0.0}
+
+
+def truth(x: np.ndarray) -> np.ndarray:
+    """Non-zero is true, except NaN."""
+    return np.abs(x) > 0
+
+
+def _delta_phi(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    difference = a - b
+    return difference - 2 * np.pi * np.floor(difference / (2 * np.pi) + 0.5)
+
+
+def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(condition), np.nan, np.where(condition != 0, a, b))
+
+
+# By name and number of arguments. Operators are here under their symbols.
+ELEMENTWISE: dict[tuple[str, int], Callable[..., np.ndarray]] = {
+    **{
+        (name, 1): getattr(np, name)
+        for name in (
+            *("abs", "sign", "sqrt", "cbrt", "exp", "expm1", "log", "log2", "log10", "log1p"),
+            *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+            *("floor", "ceil", "round", "isfinite", "isnan"),
+        )
+    },
+    ("-", 1): np.negative,
+    ("not", 1): lambda x: x == 0,
+    ("+", 2): np.add,
+    ("-", 2): np.subtract,
+    ("*", 2): np.multiply,
+    ("/", 2): np.divide,
+    ("%", 2): np.mod,
+    ("pow", 2): np.power,
+    ("<", 2): np.less,
+    ("<=", 2): np.less_equal,
+    (">", 2): np.greater,
+    (">=", 2): np.greater_equal,
+    ("==", 2): np.equal,
+    ("!=", 2): np.not_equal,
+    ("and", 2): lambda a, b: truth(a) & truth(b),
+    ("or", 2): lambda a, b: truth(a) | truth(b),
+    ("atan2", 2): np.arctan2,
+    ("hypot", 2): np.hypot,
+    ("min", 2): np.minimum,
+    ("max", 2): np.maximum,
+    ("delta_phi", 2): _delta_phi,
+    ("bit", 2): lambda x, position: np.floor(x / 2**position) % 2 == 1,
+    ("where", 3): _where,
+    ("clip", 3): np.clip,
+}
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Consecutive points that belong to one row: `sizes[rows]`."""
+
+    sizes: np.ndarray
+
+    def reduce(self, operation: np.ufunc, x: np.ndarray, if_empty: float) -> np.ndarray:
+        out, filled = np.full(len(self.sizes), if_empty), self.sizes > 0
+        out[filled] = operation.reduceat(x, (np.cumsum(self.sizes) - self.sizes)[filled], dtype=np.float64)
+        return out
+
+    def sum(self, x: np.ndarray) -> np.ndarray:
+        return self.reduce(np.add, x, 0.0)
+
+    def mean(self, x: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
+        return self.sum(x) / self.sizes if weight is None else self.sum(x * weight) / self.sum(weight)
+
+    def circular_mean(self, angle: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
+        return np.arctan2(self.mean(np.sin(angle), weight), self.mean(np.cos(angle), weight))
+
+    def count(self, x: np.ndarray) -> np.ndarray:
+        return self.sum(x) if x.dtype == bool else self.sizes.astype(np.float64)
+
+
+REDUCTIONS: dict[tuple[str, int], Callable[..., np.ndarray]] = {
+    ("sum", 1): Groups.sum,
+    ("mean", 1): Groups.mean,
+    ("mean", 2): Groups.mean,
+    ("circular_mean", 1): Groups.circular_mean,
+    ("circular_mean", 2): Groups.circular_mean,
+    ("min", 1): lambda groups, x: groups.reduce(np.minimum, x, np.nan),
+    ("max", 1): lambda groups, x: groups.reduce(np.maximum, x, np.nan),
+    ("count", 1): Groups.count,
+}
+
+# NumPy's and C's names for the same functions.
+ALIASES = {
+    "fabs": "abs",
+    "minimum": "min",
+    "maximum": "max",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+}

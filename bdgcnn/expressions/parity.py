@@ -1,0 +1,58 @@
+"""How an expression responds when one name changes sign, so that a mirror image needs no second reading."""
+
+from collections.abc import Mapping
+
+from bdgcnn.expressions.parse import Call, Name, parse
+
+EVEN, ODD, NEITHER = 1, -1, 0
+
+# f(−a, −b) = −f(a, b)
+_ODD_FUNCTIONS = {
+    *("+", "-", "sign", "cbrt", "sin", "tan", "asin", "atan", "sinh", "tanh", "asinh", "atanh"),
+    *("round", "sum", "delta_phi"),
+}
+# Blind to the sign of each argument.
+_EVEN_FUNCTIONS = {"abs", "cos", "cosh", "hypot", "isfinite", "isnan"}
+
+
+def parity(text: str, flipped: str, definitions: Mapping[str, str]) -> int:
+    """1 if the value stays when `flipped` changes sign, −1 if it changes sign too, and 0 if neither."""
+    known = {flipped: ODD}
+    for name, definition in definitions.items():
+        known[name] = ODD if name == flipped else _parity(definition, known)
+    return _parity(text, known)
+
+
+def _parity(text: str, known: Mapping[str, int]) -> int:
+    # Each item is a parity and, for a constant, its value.
+    stack: list[tuple[int, float | None]] = []
+    for step in parse(text).steps:
+        if isinstance(step, Call):
+            signs, constants = zip(*stack[-step.arguments :], strict=True)
+            negated = -constants[0] if step == ("-", 1) and constants[0] is not None else None
+            stack[-step.arguments :] = [(_of_call(step.function, signs, constants), negated)]
+        elif isinstance(step, Name):
+            stack.append((known.get(step.name, EVEN), None))
+        else:
+            stack.append((EVEN, step))
+    return stack[0][0]
+
+
+def _of_call(function: str, signs: tuple[int, ...], constants: tuple[float | None, ...]) -> int:
+    if NEITHER in signs:
+        return NEITHER
+    if ODD not in signs or function in _EVEN_FUNCTIONS:
+        return EVEN
+    if function in ("*", "/"):
+        return signs[0] * signs[1]
+    if function in _ODD_FUNCTIONS and EVEN not in signs:
+        return ODD
+    if function in ("mean", "circular_mean", "atan2") and signs in ((ODD,), (ODD, EVEN)):
+        return ODD
+    if function == "where" and signs == (EVEN, ODD, ODD):
+        return ODD
+    if function == "clip" and constants[2] is not None and constants[1] == -constants[2]:
+        return ODD
+    if function == "pow" and constants[1] is not None and constants[1].is_integer():
+        return ODD if constants[1] % 2 else EVEN
+    return NEITHER

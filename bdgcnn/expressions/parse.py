@@ -1,0 +1,202 @@
+"""Text to a postfix program."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+from bdgcnn.errors import InputError, suggestion
+from bdgcnn.expressions.functions import ALIASES, CONSTANTS, ELEMENTWISE, REDUCTIONS
+
+MAX_LENGTH = 10_000
+MAX_NESTING = 100
+LARGEST_EXACT_INTEGER = 2**53
+
+
+class Name(NamedTuple):
+    """A branch or a definition; with a `position`, that element of a list branch."""
+
+    name: str
+    position: int | None = None
+
+
+class Call(NamedTuple):
+    function: str
+    arguments: int
+
+
+Step = float | Name | Call
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    steps: tuple[Step, ...]
+
+    @property
+    def names(self) -> list[Name]:
+        return list(dict.fromkeys(step for step in self.steps if isinstance(step, Name)))
+
+    @property
+    def bare_name(self) -> str | None:
+        """The name, if the expression is nothing else."""
+        step = self.steps[0]
+        return (
+            step.name if len(self.steps) == 1 and isinstance(step, Name) and step.position is None else None
+        )
+
+
+_BARE = r"[^\W\d]\w*(?:\.\w+)*"
+_TOKEN = re.compile(
+    rf"""\s*(?:(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|(?P<bare>{_BARE})|`(?P<quoted>[^`]+)`
+    |(?P<symbol>\*\*|&&|\|\||[<>=!]=|\S))""",
+    re.VERBOSE,
+)
+_WORDS = ("and", "or", "not")
+_NOT, _COMPARISON, _SIGN = 3, 4, 7
+# Symbol: its function and how tightly it binds.
+_INFIX = {
+    **dict.fromkeys(("or", "||"), ("or", 1)),
+    **dict.fromkeys(("and", "&&"), ("and", 2)),
+    **{symbol: (symbol, _COMPARISON) for symbol in ("<", "<=", ">", ">=", "==", "!=")},
+    **{symbol: (symbol, 5) for symbol in "+-"},
+    **{symbol: (symbol, 6) for symbol in "*/%"},
+    "**": ("pow", 8),
+}
+_SPLIT_AT_COMMA = "In a [...] list YAML splits at every comma: put quotes around the whole expression."
+_BACKTICKS = "Put a branch name with such characters between backticks."
+_HINTS = {
+    "^": "Write ** for a power.",
+    "&": "Write && for 'and', or bit(x, n) to test a bit.",
+    "|": "Write || for 'or'.",
+    "=": "Write == to compare.",
+    "?": "Write where(condition, a, b).",
+    ":": f"{_BACKTICKS} Functions have no prefix: abs(x).",
+    "#": _BACKTICKS,
+    ")": _SPLIT_AT_COMMA,
+}
+
+
+def quote(name: str) -> str:
+    """A branch's name as an expression spells it."""
+    return name if re.fullmatch(_BARE, name) and name not in (*_WORDS, *CONSTANTS) else f"`{name}`"
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(text: str) -> Expression:
+    if len(text) > MAX_LENGTH:
+        raise InputError(
+            f"The expression {text[:40]!r}... has {len(text):,} characters; the limit is {MAX_LENGTH:,}. "
+            "Name its parts under points.define."
+        )
+    return Expression(text, _Parser(text).program())
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text, self.at, self.depth = text, 0, 0
+        self.steps: list[Step] = []
+        self.tokens: list[tuple[str, str]] = []
+        for match in _TOKEN.finditer(text.rstrip()):
+            kind = str(match.lastgroup)
+            self.tokens.append(("symbol" if match["bare"] in _WORDS else kind, match[kind]))
+        self.tokens.append(("end", ""))
+
+    def program(self) -> tuple[Step, ...]:
+        self.expression(0)
+        if self.tokens[self.at][0] != "end":
+            self.unexpected()
+        return tuple(self.steps)
+
+    def fail(self, problem: str) -> NoReturn:
+        shown = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+        raise InputError(f"Cannot read the expression {shown!r}: {problem}".rstrip())
+
+    def unexpected(self) -> NoReturn:
+        kind, token = self.tokens[self.at]
+        if kind == "end":
+            unclosed = self.text.count("(") > self.text.count(")")
+            self.fail(f"a bracket is not closed. {_SPLIT_AT_COMMA}" if unclosed else "it ends too early.")
+        self.fail(f"{token!r} is not expected there. {_HINTS.get(token, '')}")
+
+    def symbol(self) -> str:
+        kind, token = self.tokens[self.at]
+        return token if kind == "symbol" else ""
+
+    def accept(self, symbol: str) -> bool:
+        found = self.symbol() == symbol
+        self.at += found
+        return found
+
+    def expect(self, symbol: str) -> None:
+        if not self.accept(symbol):
+            self.unexpected()
+
+    def expression(self, looser: int) -> None:
+        """Read on while the operators bind more tightly than `looser`."""
+        if self.depth > MAX_NESTING:
+            self.fail(f"it nests more than {MAX_NESTING} deep. Name its parts under points.define.")
+        self.depth += 1
+        self.operand()
+        compared = False
+        while self.symbol() in _INFIX and _INFIX[self.symbol()][1] > looser:
+            function, binding = _INFIX[self.symbol()]
+            if compared and binding == _COMPARISON:
+                # Python and C++ give a < x < b different meanings.
+                self.fail("comparisons cannot be chained. Write a < x && x < b.")
+            compared = binding == _COMPARISON
+            self.at += 1
+            self.expression(_SIGN if function == "pow" else binding)
+            self.steps.append(Call(function, 2))
+        self.depth -= 1
+
+    def operand(self) -> None:
+        kind, token = self.tokens[self.at]
+        if kind == "end" or (kind == "symbol" and token not in ("(", "+", "-", "!", "not")):
+            self.unexpected()
+        self.at += 1
+        if kind == "number":
+            self.steps.append(self.number(token))
+        elif kind == "symbol" and token == "(":
+            self.expression(0)
+            self.expect(")")
+        elif kind == "symbol":
+            self.expression(_NOT if token == "not" else _SIGN)
+            if token != "+":
+                self.steps.append(Call("-" if token == "-" else "not", 1))
+        elif kind == "bare" and self.accept("("):
+            self.call(ALIASES.get(token, token))
+        elif kind == "bare" and token in CONSTANTS:
+            self.steps.append(CONSTANTS[token])
+        else:
+            self.steps.append(Name(token, self.position() if self.accept("[") else None))
+
+    def number(self, token: str) -> float:
+        value = float(token)
+        if token.isdecimal() and value >= LARGEST_EXACT_INTEGER:
+            self.fail("integers of 2**53 and more cannot be held exactly.")
+        return value
+
+    def position(self) -> int:
+        token = self.tokens[self.at][1]
+        if not token.isdecimal() or len(token) > 9:
+            self.fail("only a position such as [0] can follow a name.")
+        self.at += 1
+        self.expect("]")
+        return int(token)
+
+    def call(self, function: str) -> None:
+        known = [key for key in (*ELEMENTWISE, *REDUCTIONS) if key[0].isidentifier()]
+        counts = sorted(count for name, count in known if name == function)
+        if not counts:
+            self.fail(
+                f"there is no function {function!r}.{suggestion(function, {name for name, _ in known})}"
+            )
+        arguments = 0
+        while not arguments or self.accept(","):
+            self.expression(0)
+            arguments += 1
+        self.expect(")")
+        if arguments not in counts:
+            self.fail(f"{function} takes {' or '.join(map(str, counts))} argument(s), not {arguments}.")
+        self.steps.append(Call(function, arguments))

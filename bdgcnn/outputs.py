@@ -1,0 +1,117 @@
+"""Writing so that an output is whole or absent, whenever the job dies."""
+
+import json
+import math
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from bdgcnn.errors import InputError, JobError
+
+
+def local_path(text: str | Path) -> Path:
+    # Path.expanduser raises on a name like "~draft"; this leaves it alone, as a shell does.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def check_writable(folder: Path) -> None:
+    """Find out before the work, not after it, and without creating the folder."""
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        with tempfile.TemporaryFile(dir=existing):
+            pass
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def check_free(paths: Sequence[Path], overwrite: bool) -> None:
+    for path in paths:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, where a file must be written. Choose another output.")
+        if os.path.lexists(path) and not overwrite:
+            raise InputError(f"{path} exists. Choose another output, or pass --overwrite to replace it.")
+
+
+def hidden_name(folder: Path) -> Path:
+    """A new name that no pattern for finished outputs matches."""
+    return folder / f".bdgcnn-{secrets.token_hex(6)}.tmp"
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Turn a full disk, and the like, into a message that names the output."""
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"Could not write {target}: {error.strerror or error}.") from error
+
+
+def _sync(path: Path) -> None:
+    # Network file systems report a full quota only now.
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic_file(target: Path, overwrite: bool) -> Iterator[BinaryIO]:
+    """A file that gets the name `target` once the block has ended without an error."""
+    temporary = hidden_name(target.parent)
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("x+b") as file:
+                yield file
+            _sync(temporary)
+            check_free([target], overwrite)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_folder(target: Path, owned: Sequence[str], overwrite: bool) -> Iterator[Path]:
+    """A scratch folder whose files move into `target` once the block has ended without an error.
+
+    `owned` lists every file that this kind of output can have, and nothing else in `target` is touched.
+    Its first file goes first and arrives last, so that old and new files never pass for one output.
+    """
+    with writing(target):
+        stage = hidden_name(target if target.is_dir() else target.parent)
+        stage.mkdir(parents=True)
+        try:
+            yield stage
+            written = [name for name in owned if (stage / name).exists()]
+            for name in written:
+                _sync(stage / name)
+            if not target.exists():
+                stage.rename(target)
+                return
+            check_free([target / name for name in owned], overwrite)
+            for name in written:
+                (target / name).parent.mkdir(exist_ok=True)
+            for name in owned:
+                (target / name).unlink(missing_ok=True)
+            for name in reversed(written):
+                shutil.move(stage / name, target / name)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON: NumPy's types become plain ones, and a number that is not finite becomes null."""
+
+    def plain(item: Any) -> Any:
+        if hasattr(item, "tolist"):
+            item = item.tolist()
+        if isinstance(item, dict):
+            return {key: plain(part) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            return [plain(part) for part in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(plain(value), indent=1) + "\n"
