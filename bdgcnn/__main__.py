@@ -1,0 +1,3 @@
+from bdgcnn.cli import main
+
+raise SystemExit(main())

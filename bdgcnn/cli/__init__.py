@@ -1,0 +1,39 @@
+"""The command line. It only parses arguments: the work, and its slow imports, come after."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from bdgcnn.cli.arguments import make_parser
+from bdgcnn.errors import InputError, JobError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 2 the input is wrong, anything else a failure or an interruption."""
+    arguments = make_parser().parse_args(argv)
+    from bdgcnn.progress import log_to_console
+
+    log_to_console()
+    before = signal.signal(signal.SIGTERM, _unwind)
+    try:
+        arguments.command(arguments)
+    except (InputError, JobError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        print(
+            "error: Out of memory. Lower points.max or training.batch_size, or ask for more.", file=sys.stderr
+        )
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0
+
+
+def _unwind(number: int, frame: FrameType | None) -> None:
+    # An exception, unlike the default action, removes half-written files on its way out.
+    raise SystemExit(128 + number)

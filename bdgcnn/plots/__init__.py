@@ -1,0 +1,1 @@
+"""Figures: results in, a matplotlib Figure out. Draw and save them inside `style.house_style()`."""

@@ -1,0 +1,78 @@
+"""One look for every figure."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Petroff's ten colours (arXiv:2107.02270), which readers with colour blindness can tell apart.
+PALETTE = (
+    *("#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"),
+    *("#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"),
+)
+BLUE, ORANGE, RED, GREY = PALETTE[:4]
+MARKERS = "osD^v<>P"
+
+_SETTINGS: dict[Any, Any] = {
+    "font.size": 12,
+    "axes.titlesize": 13,
+    "axes.linewidth": 1.0,
+    "legend.frameon": False,
+    "legend.fontsize": 11,
+    "lines.linewidth": 1.8,
+    "lines.markersize": 5,
+    "xaxis.labellocation": "right",
+    "yaxis.labellocation": "top",
+    "xtick.top": True,
+    "ytick.right": True,
+    "savefig.dpi": 120,
+    "pdf.fonttype": 42,
+    **{
+        f"{axis}tick.{key}": value for axis in "xy" for key, value in (("direction", "in"), ("major.size", 5))
+    },
+}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Independent of the user's matplotlibrc, which might ask for LaTeX."""
+    with mpl.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        mpl.rcdefaults()
+        mpl.rcParams.update(_SETTINGS)
+        yield
+
+
+def as_text(text: str, width: int = 40) -> str:
+    """Users' words, kept from being read as mathtext or from crowding out the axes."""
+    return (text if len(text) <= width else text[: width - 1] + "…").replace("$", r"\$")
+
+
+def colour(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
+
+
+def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    """`count` panels in rows of at most `columns`, each about `size` inches."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows + 0.3), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def channel_axis(axes: Axes, titles: list[str]) -> None:
+    axes.set_xticks(range(len(titles)), map(as_text, titles), rotation=35, ha="right", rotation_mode="anchor")
+    axes.set_xlim(-0.5, len(titles) - 0.5)
+
+
+def with_error(value: float, error: float) -> str:
+    """To two digits of the error."""
+    if math.isnan(value):
+        return "n/a"
+    digits = min(6, max(0, 1 - math.floor(math.log10(error)))) if error > 0 else 3
+    return f"{value:.{digits}f} ± {error:.{digits}f}"

@@ -1,0 +1,17 @@
+"""Posteriors over a network's weights, one method to a file. Only this one knows their names."""
+
+from torch import nn
+
+from bdgcnn.config.schema import Posterior as Settings
+from bdgcnn.posterior.base import Posterior
+from bdgcnn.posterior.point import Point
+from bdgcnn.posterior.variational import Variational
+
+METHODS: dict[str, type[Posterior]] = {"variational": Variational, "point": Point}
+
+
+def make_posterior(network: nn.Module, settings: Settings) -> Posterior:
+    return METHODS[settings.method](network, settings)
+
+
+__all__ = ["METHODS", "Posterior", "make_posterior"]

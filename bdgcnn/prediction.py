@@ -1,0 +1,163 @@
+"""`predict`: one probability ntuple for each input file."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from bdgcnn.config import Config
+from bdgcnn.cores import one_ahead
+from bdgcnn.data.ntuple import NTUPLE_FORMAT, Columns, NtupleWriter, read_metadata
+from bdgcnn.data.reader import Chunk, Reader
+from bdgcnn.data.sample import Tally
+from bdgcnn.data.sources import Source
+from bdgcnn.data.trees import Tree, open_tree
+from bdgcnn.errors import InputError, JobError
+from bdgcnn.outputs import atomic_file, check_free, check_writable, local_path, to_json
+from bdgcnn.progress import log, progress_bar
+from bdgcnn.run import Run, load
+from bdgcnn.run.reading import Files, given_sources, reading_config
+from bdgcnn.run.trained import Scorer
+from bdgcnn.stats.conformal import in_set
+from bdgcnn.stats.predictions import Predictions
+from bdgcnn.version import __version__
+
+
+def predict(
+    run: Run | str | Path,
+    files: Files,
+    output: str | Path,
+    *,
+    draws: int | None = None,
+    save_draws: bool = False,
+    alpha: float | None = None,
+    settings: Sequence[str] = (),
+    overwrite: bool = False,
+) -> list[Path]:
+    """Write `output/<stem>.bdgcnn.root` for each file, and return those paths.
+
+    An ntuple that was made from the same file, model and settings is kept, so a killed job can start again.
+    """
+    run = run if isinstance(run, Run) else load(run)
+    job = _Job(Scorer(run, draws, alpha), reading_config(run.config, settings), save_draws)
+    sources = given_sources(files)
+    targets = output_paths(sources, local_path(output))
+    waiting = [pair for pair in zip(sources, targets, strict=True) if job.is_needed(*pair, overwrite)]
+    for source, target in waiting:
+        job.write(source, target, overwrite)
+    return targets
+
+
+def output_paths(sources: Sequence[Source], folder: Path) -> list[Path]:
+    """Inputs keep their folders below their common parent, so that equal names do not collide."""
+    parent = os.path.commonpath([source.path.parent for source in sources])
+    relative = [str(source.path.relative_to(parent)).removesuffix(".root") for source in sources]
+    for name in (name for name, count in Counter(relative).items() if count > 1):
+        raise InputError(f"Two inputs would both be written to {name}.bdgcnn.root. Predict them apart.")
+    return [folder / f"{name}.bdgcnn.root" for name in relative]
+
+
+class _Job:
+    def __init__(self, scorer: Scorer, config: Config, save_draws: bool) -> None:
+        self.scorer, self.config, self.save_draws = scorer, config, save_draws
+
+    def recipe(self, tree: Tree) -> dict[str, Any]:
+        """All that decides an ntuple's content."""
+        run, data = self.scorer.run, self.config.data
+        recipe = {
+            "format_version": NTUPLE_FORMAT,
+            "package_version": __version__,
+            "model_hash": run.model_hash,
+            "channels": run.channels.names,
+            "class_priors": run.class_priors,
+            "alpha": self.scorer.alpha,
+            "draws": self.scorer.draws,
+            "seed": run.config.seed,
+            "save_draws": self.save_draws,
+            "source_file": str(tree.source),
+            "source_tree": tree.name,
+            "source_identity": tree.identity,
+            "data": data.model_dump(include={"cut", "objects", "event_id", "label", "observers"}),
+        }
+        return json.loads(to_json(recipe))
+
+    def is_needed(self, source: Source, target: Path, overwrite: bool) -> bool:
+        with open_tree(source, self.config.data.tree) as tree:
+            Reader(tree, self.config, labelled=False)
+            recipe = self.recipe(tree)
+        if not overwrite and (stored := read_metadata(target)):
+            if changed := [key for key, value in recipe.items() if stored.get(key) != value]:
+                raise InputError(
+                    f"{target} exists, but was made with another {', '.join(changed)}. Choose another "
+                    "output, or pass --overwrite to replace it."
+                )
+            log.info("%s is already finished", target)
+            for warning in stored["warnings"]:
+                log.warning("%s: %s", source, warning)
+            return False
+        check_writable(target.parent)
+        check_free([target], overwrite)
+        return True
+
+    def write(self, source: Source, target: Path, overwrite: bool) -> None:
+        tally, ranges = Tally(), self.scorer.run.classifier.range_check()
+        with (
+            open_tree(source, self.config.data.tree) as tree,
+            atomic_file(target, overwrite) as file,
+            progress_bar(tree.entries, source.path.name, "entry") as bar,
+        ):
+            reader = Reader(tree, self.config, labelled=False)
+            writer = NtupleWriter(file, self.columns(reader.empty_chunk))
+            for chunk in one_ahead(iter(reader)):
+                writer.add(self.columns(chunk))
+                tally.add(chunk.tally)
+                ranges.add(chunk.sample)
+                bar.update(len(chunk.rows_per_entry))
+            outcome = {"entries": tree.entries, "counts": tally.as_dict(), "warnings": ranges.warnings()}
+            if writer.finish(self.recipe(tree) | outcome) != tree.entries:
+                raise JobError(
+                    f"{source} did not yield all its {tree.entries:,} entries; nothing was written."
+                )
+        tally.log(target)
+        for warning in ranges.warnings():
+            log.warning("%s: %s", source, warning)
+
+    def columns(self, chunk: Chunk) -> Columns:
+        sample, channels = chunk.sample, self.scorer.run.channels.names
+        columns = {"bdgcnn_status": np.ascontiguousarray(sample.rows["status"])}
+        nothing = Predictions(np.zeros((self.scorer.draws, 0, len(channels)), np.float32))
+        for name, example, unscored in self.results(nothing):
+            columns[name] = np.full((len(sample), *example.shape[1:]), unscored, example.dtype)
+        scored, at = np.flatnonzero(sample.is_scored), 0
+        for batch, predictions in self.scorer.score(sample, scored):
+            for name, values, _ in self.results(predictions):
+                columns[name][scored[at : at + len(batch)]] = values
+            at += len(batch)
+        if self.config.data.objects:
+            columns = {name: ak.unflatten(column, chunk.rows_per_entry) for name, column in columns.items()}
+        entries = chunk.first_entry + np.arange(len(chunk.rows_per_entry), dtype=np.int64)
+        return {"bdgcnn_entry": entries, **columns, **chunk.copies}
+
+    def results(self, predictions: Predictions) -> Iterator[tuple[str, np.ndarray, float]]:
+        """Each branch's name, its values, and what it holds for a row that is not scored."""
+        pvalues = self.scorer.conformal.pvalues(predictions)
+        sets = in_set(pvalues, self.scorer.alpha)
+        yield "bdgcnn_pred", predictions.mean.argmax(axis=1).astype(np.int32), -1
+        yield "bdgcnn_entropy", predictions.entropy, np.nan
+        yield "bdgcnn_mutual_info", predictions.mutual_information, np.nan
+        yield "bdgcnn_set_size", sets.sum(axis=1, dtype=np.int32), 0
+        by_channel = [
+            ("prob", predictions.mean.T, np.nan),
+            ("std", predictions.std.T, np.nan),
+            ("pvalue", pvalues.T, np.nan),
+            ("inset", sets.T, False),
+            *[("draws", predictions.draws.T, np.nan)] * self.save_draws,
+        ]
+        for kind, table, unscored in by_channel:
+            for name, values in zip(self.scorer.run.channels.names, table, strict=True):
+                yield f"bdgcnn_{kind}_{name}", values, unscored

@@ -1,0 +1,5 @@
+"""The report on labelled events: a page, its figures and metrics.json."""
+
+from bdgcnn.report.builder import REPORT_FILES, Report
+
+__all__ = ["REPORT_FILES", "Report"]

@@ -1,0 +1,44 @@
+"""Saving figures, and filling in a page that needs no other file."""
+
+import base64
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from bdgcnn.plots.style import as_text, house_style, with_error
+
+FORMATS = ("png", "pdf")
+
+
+def figure_files(*names: str) -> list[str]:
+    return [f"figures/{name}.{suffix}" for name in names for suffix in FORMATS]
+
+
+def save_figures(folder: Path, makers: Mapping[str, Callable[[], Figure]], heading: str) -> dict[str, str]:
+    """Write each figure in each format, and return the PNGs as data URLs."""
+    (folder / "figures").mkdir()
+    embedded = {}
+    with house_style():
+        for name, make in makers.items():
+            figure = make()
+            if heading:
+                figure.suptitle(as_text(heading, 90), x=0.01, ha="left", weight="bold")
+            png, pdf = (folder / file for file in figure_files(name))
+            figure.savefig(png)
+            figure.set_layout_engine("none")  # laying out takes longer than drawing
+            figure.savefig(pdf, metadata={"CreationDate": None})
+            embedded[name] = "data:image/png;base64," + base64.b64encode(png.read_bytes()).decode()
+    return embedded
+
+
+def write_page(path: Path, **values: Any) -> None:
+    """Fill in the template that has the same name as `path`."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bdgcnn.report"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["with_error"] = lambda estimate: with_error(*estimate)
+    environment.filters["count"] = "{:,.0f}".format
+    path.write_text(environment.get_template(path.name).render(values), encoding="utf-8", errors="replace")

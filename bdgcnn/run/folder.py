@@ -1,0 +1,121 @@
+"""The run folder. docs/output.md describes it; every later release must open what this one writes."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+
+from bdgcnn.config import dump_config, validate
+from bdgcnn.data.scaling import Scaling
+from bdgcnn.data.splits import FittedEvents
+from bdgcnn.errors import InputError
+from bdgcnn.outputs import local_path, to_json
+from bdgcnn.posterior import make_posterior
+from bdgcnn.run.classifier import Classifier
+from bdgcnn.run.network import build_network, named_layers, pick_device
+from bdgcnn.run.trained import Run
+from bdgcnn.stats.conformal import Calibration, Conformal
+from bdgcnn.version import __version__
+
+RUN_FORMAT = 1
+RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "config.yaml")
+_DECIDING_KEYS = ("seed", "channels", "points", "event_features", "model", "posterior")
+
+
+def save(run: Run, folder: Path) -> str:
+    """Write the run's files into `folder`, and return its model hash."""
+    classifier, config = run.classifier, run.config
+    state = {name: tensor.cpu() for name, tensor in classifier.posterior.state_dict().items()}
+    model = safetensors.torch.save(state)
+    events = safetensors.numpy.save(
+        {
+            f"{group}.{name}": np.ascontiguousarray(array)
+            for group, holder in (("calibration", run.calibration), ("fitted", run.fitted_events))
+            for name, array in vars(holder).items()
+        }
+    )
+    conformal = Conformal(run.calibration, len(run.channels), config.posterior.draws)
+    description = {
+        "format_version": RUN_FORMAT,
+        "package_version": __version__,
+        "temperature": run.temperature,
+        "class_priors": run.class_priors,
+        "thresholds": dict(
+            zip(run.channels.names, conformal.thresholds(config.conformal.alpha), strict=True)
+        ),
+        "layer_priors": {
+            name: {"mean": layer.prior_mean.item(), "scale": layer.prior_log_scale.exp().item()}
+            for name, layer in named_layers(classifier.network, config).items()
+        },
+        "sample": run.sample,
+        "scaling": {"points": asdict(classifier.point_scaling), "events": asdict(classifier.event_scaling)},
+        "config": config.model_dump(mode="json"),
+    }
+    model_hash = _hash(json.loads(to_json(description)), model, events)
+    (folder / "run.json").write_text(to_json({**description, "model_hash": model_hash}))
+    (folder / "model.safetensors").write_bytes(model)
+    (folder / "events.safetensors").write_bytes(events)
+    (folder / "history.json").write_text(to_json(run.history))
+    (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+    return model_hash
+
+
+def _hash(description: dict[str, Any], model: bytes, events: bytes) -> str:
+    # From the stored JSON and not from a Config, so that keys added in later releases leave it alone.
+    deciding = [description["config"][key] for key in _DECIDING_KEYS]
+    text = json.dumps([deciding, description["temperature"], description["scaling"]])
+    return hashlib.sha256(text.encode() + model + events).hexdigest()
+
+
+def load(run: str | Path, device: str = "auto") -> Run:
+    """Open a run folder. `device` is "auto", "cpu", "cuda" or "cuda:N"."""
+    folder, target = local_path(run), pick_device(device)
+    try:
+        description = json.loads((folder / "run.json").read_bytes())
+        if description["format_version"] > RUN_FORMAT:
+            raise InputError(
+                f"{folder} was written by a later bdgcnn than this {__version__}. Upgrade bdgcnn."
+            )
+        model, events, history = ((folder / name).read_bytes() for name in RUN_FILES[1:4])
+        if _hash(description, model, events) != description["model_hash"]:
+            raise ValueError("its files do not match its model hash")
+        epochs = json.loads(history)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"{folder} is not a finished run: cannot read {error.filename} ({error.strerror}). "
+            "Give the folder that `train` wrote."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The run {folder} is damaged or was edited ({error}). Copy it again.") from None
+
+    config = validate(description["config"], str(folder / "run.json"))
+    network = build_network(config, config.seed)
+    posterior = make_posterior(network, config.posterior)
+    posterior.load_state_dict(safetensors.torch.load(model))
+    point_scaling, event_scaling = (
+        Scaling(**{key: np.array(values, np.float32) for key, values in description["scaling"][kind].items()})
+        for kind in ("points", "events")
+    )
+    arrays = safetensors.numpy.load(events)
+
+    def group(prefix: str) -> dict[str, np.ndarray]:
+        return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+
+    return Run(
+        folder=folder,
+        classifier=Classifier(config, network, posterior.to(target), point_scaling, event_scaling),
+        temperature=description["temperature"],
+        calibration=Calibration(**group("calibration.")),
+        fitted_events=FittedEvents(**group("fitted.")),
+        class_priors=description["class_priors"],
+        sample=description["sample"],
+        history=epochs,
+        model_hash=description["model_hash"],
+    )

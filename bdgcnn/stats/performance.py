@@ -1,0 +1,206 @@
+"""Everything that the report says about a labelled sample."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.metrics import confusion_matrix
+
+from bdgcnn.stats.calibration import Reliability, negative_log, reliability
+from bdgcnn.stats.conformal import Conformal, in_set
+from bdgcnn.stats.predictions import Predictions
+from bdgcnn.stats.roc import DrawHistograms, Roc, RocBand, roc
+from bdgcnn.stats.weighted import Estimate, effective_count, efficiency, weighted_mean
+
+OBSERVER_BINS = 8
+#: Accuracy is also given on these shares of the events, the most certain first.
+KEPT_SHARES = np.linspace(0.5, 1, 26)
+
+
+@dataclass(frozen=True)
+class ChannelPerformance:
+    events: int
+    roc: Roc
+    band: RocBand
+    reliability: Reliability
+    coverage: Estimate
+    set_size: Estimate
+    aleatoric: Estimate
+    epistemic: Estimate
+    calibration_events: float
+    threshold: float
+    always_in_set: bool
+
+
+@dataclass(frozen=True)
+class ObserverBin:
+    low: float
+    high: float
+    events: int
+    accuracy: Estimate
+    coverage: Estimate
+    set_size: Estimate
+    efficiencies: list[Estimate]
+
+
+@dataclass(frozen=True)
+class Performance:
+    events: int
+    effective_events: float
+    alpha: float
+    accuracy: Estimate
+    nll: Estimate
+    brier: Estimate
+    reliability: Reliability
+    coverage: Estimate
+    set_size: Estimate
+    #: The share of sets with 0, 1, 2, ... channels.
+    set_sizes: np.ndarray
+    aleatoric: Estimate
+    epistemic: Estimate
+    #: Sums of weights, [true channel, predicted channel].
+    confusion: np.ndarray
+    accuracy_by_entropy: np.ndarray
+    accuracy_by_mutual_information: np.ndarray
+    channels: list[ChannelPerformance]
+    observers: list[list[ObserverBin]]
+
+    @property
+    def efficiency_matrix(self) -> np.ndarray:
+        return _shares(self.confusion, axis=1)
+
+    @property
+    def purity_matrix(self) -> np.ndarray:
+        return _shares(self.confusion, axis=0)
+
+
+def _shares(sums: np.ndarray, axis: int) -> np.ndarray:
+    totals = sums.sum(axis=axis, keepdims=True)
+    return sums / np.where(totals > 0, totals, math.nan)
+
+
+class Scoreboard:
+    """Takes predictions chunk by chunk. Of each event it keeps a few numbers, and none of its draws."""
+
+    def __init__(self, conformal: Conformal, alpha: float, draws: int, observers: int) -> None:
+        self.conformal, self.alpha, self.channel_count = conformal, alpha, len(conformal.counts)
+        self._histograms = DrawHistograms(draws, self.channel_count)
+        self._type = np.dtype(
+            [
+                ("weight", np.float64),
+                ("mean", np.float32, (self.channel_count,)),
+                ("observers", np.float32, (observers,)),
+                *(
+                    (name, np.float32)
+                    for name in ("entropy", "mutual_information", "true_probability", "brier")
+                ),
+                *((name, np.int16) for name in ("channel", "predicted", "set_size")),
+                ("covered", bool),
+            ]
+        )
+        self._stored = bytearray()
+
+    def add(
+        self, predictions: Predictions, channels: np.ndarray, weights: np.ndarray, observers: np.ndarray
+    ) -> None:
+        sets, true = in_set(self.conformal.pvalues(predictions), self.alpha), np.arange(len(channels))
+        mean, events = predictions.mean, np.zeros(len(channels), self._type)
+        events["weight"], events["channel"], events["observers"] = weights, channels, observers
+        events["mean"], events["predicted"] = mean, mean.argmax(axis=1)
+        events["entropy"], events["mutual_information"] = predictions.entropy, predictions.mutual_information
+        events["true_probability"] = mean[true, channels]
+        events["brier"] = np.square(mean - np.eye(self.channel_count)[channels]).sum(axis=1)
+        events["covered"], events["set_size"] = sets[true, channels], sets.sum(axis=1)
+        self._stored += events.tobytes()
+        self._histograms.add(predictions.draws, channels, weights)
+
+    @property
+    def events(self) -> np.ndarray:
+        return np.frombuffer(self._stored, self._type)
+
+    def performance(self, efficiencies: Sequence[float]) -> Performance:
+        """The weights' total must be positive."""
+        events = self.events
+        weights, correct = events["weight"], events["predicted"] == events["channel"]
+        sizes = np.bincount(events["set_size"], weights, self.channel_count + 1)
+        return Performance(
+            events=len(events),
+            effective_events=effective_count(weights),
+            alpha=self.alpha,
+            accuracy=efficiency(correct, weights),
+            nll=weighted_mean(negative_log(events["true_probability"]), weights),
+            brier=weighted_mean(events["brier"], weights),
+            reliability=reliability(events["mean"].max(axis=1), correct, weights),
+            coverage=efficiency(events["covered"], weights),
+            set_size=weighted_mean(events["set_size"], weights),
+            set_sizes=sizes / weights.sum(),
+            aleatoric=weighted_mean(events["entropy"] - events["mutual_information"], weights),
+            epistemic=weighted_mean(events["mutual_information"], weights),
+            confusion=confusion_matrix(
+                events["channel"],
+                events["predicted"],
+                labels=range(self.channel_count),
+                sample_weight=weights,
+            ),
+            accuracy_by_entropy=_accuracy_of_most_certain(events["entropy"], correct, weights),
+            accuracy_by_mutual_information=_accuracy_of_most_certain(
+                events["mutual_information"], correct, weights
+            ),
+            channels=[self._channel(channel, efficiencies) for channel in range(self.channel_count)],
+            observers=[self._binned(values) for values in events["observers"].T],
+        )
+
+    def _channel(self, channel: int, efficiencies: Sequence[float]) -> ChannelPerformance:
+        events = self.events
+        probability, is_signal = events["mean"][:, channel], events["channel"] == channel
+        own, always = events[is_signal], self.conformal.always_in_set(self.alpha)[channel]
+        coverage = efficiency(own["covered"], own["weight"])
+        from_calibration = 0.0 if always else self.conformal.coverage_errors(self.alpha)[channel]
+        return ChannelPerformance(
+            events=len(own),
+            roc=roc(probability, is_signal, events["weight"], efficiencies),
+            band=self._histograms.band(channel),
+            reliability=reliability(probability, is_signal, events["weight"]),
+            coverage=Estimate(coverage.value, math.hypot(coverage.error, from_calibration)),
+            set_size=weighted_mean(own["set_size"], own["weight"]),
+            aleatoric=weighted_mean(own["entropy"] - own["mutual_information"], own["weight"]),
+            epistemic=weighted_mean(own["mutual_information"], own["weight"]),
+            calibration_events=self.conformal.counts[channel],
+            threshold=self.conformal.thresholds(self.alpha)[channel],
+            always_in_set=always,
+        )
+
+    def _binned(self, values: np.ndarray) -> list[ObserverBin]:
+        """Bins with about equally many events, or one for each value if there are few. NaN is in none."""
+        finite = values[np.isfinite(values)]
+        lows = np.unique(finite)
+        if len(lows) > 2 * OBSERVER_BINS:
+            lows = np.unique(np.quantile(finite, np.arange(OBSERVER_BINS) / OBSERVER_BINS, method="lower"))
+        bins = []
+        for low, above in zip(lows, [*lows[1:], math.inf], strict=False):
+            chosen = (values >= low) & (values < above)
+            inside = self.events[chosen]
+            weights, correct = inside["weight"], inside["predicted"] == inside["channel"]
+            own = (inside["channel"] == channel for channel in range(self.channel_count))
+            bins.append(
+                ObserverBin(
+                    low=float(low),
+                    high=float(values[chosen].max()),
+                    events=len(inside),
+                    accuracy=efficiency(correct, weights),
+                    coverage=efficiency(inside["covered"], weights),
+                    set_size=weighted_mean(inside["set_size"], weights),
+                    efficiencies=[efficiency(correct[mask], weights[mask]) for mask in own],
+                )
+            )
+        return bins
+
+
+def _accuracy_of_most_certain(
+    uncertainty: np.ndarray, correct: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    order = np.argsort(uncertainty, kind="stable")
+    kept, right = np.cumsum(weights[order]), np.cumsum((weights * correct)[order])
+    at = np.searchsorted(np.maximum.accumulate(kept), KEPT_SHARES * kept[-1])
+    return right[at] / kept[at]

@@ -1,0 +1,106 @@
+"""One channel against the rest: ROC curves, their area, and working points."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bdgcnn.stats.weighted import UNKNOWN, Estimate, efficiency
+
+#: Curves are given at these signal efficiencies.
+EFFICIENCIES = np.concatenate([np.linspace(0.005, 0.9, 180), np.linspace(0.901, 1, 100)])
+LOGIT_BINS, LOGIT_RANGE = 1024, 20.0
+
+
+@dataclass(frozen=True)
+class WorkingPoint:
+    """The cut `probability >= threshold` that first reaches the target efficiency."""
+
+    target: float
+    threshold: float
+    efficiency: Estimate
+    background_rate: Estimate
+    purity: Estimate
+
+
+@dataclass(frozen=True)
+class Roc:
+    background_rate: np.ndarray
+    auc: Estimate
+    working_points: list[WorkingPoint]
+
+
+def roc(probability: np.ndarray, is_signal: np.ndarray, weights: np.ndarray, targets: Sequence[float]) -> Roc:
+    """The AUC's error is DeLong's, with weights. Without both signal and background, all is NaN."""
+    values, rank = np.unique(-probability, return_inverse=True)
+    signal, background = (np.bincount(rank, weights * side, len(values)) for side in (is_signal, ~is_signal))
+    if not (signal.sum() > 0 and background.sum() > 0):
+        return Roc(np.full(len(EFFICIENCIES), math.nan), UNKNOWN, [])
+    auc = _area(signal, background)
+    variance = 0.0
+    for side, own, beats in (
+        (is_signal, signal, 1 - _share_above(background)),
+        (~is_signal, background, _share_above(signal)),
+    ):
+        variance += np.square((beats[rank[side]] - auc) * weights[side] / own.sum()).sum()
+    points = []
+    for target, at in zip(targets, _first_reaching(signal, np.array(targets)), strict=True):
+        passed = rank <= at
+        rates = (efficiency(passed[side], weights[side]) for side in (is_signal, ~is_signal))
+        purity = efficiency(is_signal[passed], weights[passed])
+        points.append(WorkingPoint(target, float(-values[at]), next(rates), next(rates), purity))
+    return Roc(_curve(signal, background), Estimate(auc, math.sqrt(variance)), points)
+
+
+def _share_above(weights: np.ndarray) -> np.ndarray:
+    """For weights in order of falling score; a tie counts as half."""
+    return (np.cumsum(weights) - weights / 2) / weights.sum()
+
+
+def _area(signal: np.ndarray, background: np.ndarray) -> float:
+    return float((background * _share_above(signal)).sum() / background.sum())
+
+
+def _first_reaching(signal: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    # Negative weights can make the efficiency dip again; the first crossing counts.
+    reached = np.maximum.accumulate(np.cumsum(signal) / signal.sum())
+    return np.minimum(np.searchsorted(reached, targets - 1e-9), len(signal) - 1)
+
+
+def _curve(signal: np.ndarray, background: np.ndarray) -> np.ndarray:
+    return np.cumsum(background)[_first_reaching(signal, EFFICIENCIES)] / background.sum()
+
+
+@dataclass(frozen=True)
+class RocBand:
+    """The central 68% of the single draws' curves, and the standard deviation of their AUCs."""
+
+    low: np.ndarray
+    high: np.ndarray
+    auc_spread: float
+
+
+class DrawHistograms:
+    """Every draw's scores, in fine bins of the logit, so that memory does not grow with the events."""
+
+    def __init__(self, draws: int, channels: int) -> None:
+        self._sums = np.zeros((channels, draws, 2, LOGIT_BINS))
+
+    def add(self, draws: np.ndarray, channels: np.ndarray, weights: np.ndarray) -> None:
+        for channel, sums in enumerate(self._sums):
+            probability = draws[:, :, channel]
+            # The others' sum keeps its precision where 1 − p would not.
+            others = draws.sum(axis=2, where=np.arange(draws.shape[2]) != channel)
+            logit = np.log(probability + 1e-30) - np.log(others + 1e-30)
+            bins = ((0.5 - logit / (2 * LOGIT_RANGE)) * LOGIT_BINS).clip(0, LOGIT_BINS - 1).astype(np.intp)
+            bins += LOGIT_BINS * ((channels != channel) + 2 * np.arange(len(draws))[:, None])
+            sums += np.bincount(bins.ravel(), np.tile(weights, len(draws)), sums.size).reshape(sums.shape)
+
+    def band(self, channel: int) -> RocBand:
+        sums = self._sums[channel]
+        if not (sums.sum(axis=2) > 0).all():
+            unknown = np.full(len(EFFICIENCIES), math.nan)
+            return RocBand(unknown, unknown, math.nan)
+        low, high = np.quantile([_curve(*draw) for draw in sums], [0.16, 0.84], axis=0)
+        return RocBand(low, high, float(np.std([_area(*draw) for draw in sums])))

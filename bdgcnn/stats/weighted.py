@@ -1,0 +1,37 @@
+"""Weighted means with their statistical errors. Weights may be negative; no positive total gives NaN."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float
+
+
+UNKNOWN = Estimate(math.nan, math.nan)
+
+
+def effective_count(weights: np.ndarray) -> float:
+    """How many unweighted events have the same statistical power: (Σw)² / Σw²."""
+    total = weights.sum()
+    return float(total**2 / np.square(weights).sum()) if total > 0 else 0.0
+
+
+def weighted_mean(values: np.ndarray, weights: np.ndarray) -> Estimate:
+    total = weights.sum()
+    if not total > 0:
+        return UNKNOWN
+    mean = (values * weights).sum() / total
+    return Estimate(float(mean), float(np.sqrt(np.square((values - mean) * weights).sum()) / total))
+
+
+def efficiency(passed: np.ndarray, weights: np.ndarray) -> Estimate:
+    """The weighted share that passed. Its error stays finite at 0 and 1, as Wilson's interval does."""
+    share, error = weighted_mean(passed, weights)
+    if math.isnan(share):
+        return UNKNOWN
+    count = effective_count(weights)
+    return Estimate(share, math.hypot(error, 0.5 / count) / (1 + 1 / count))

@@ -1,0 +1,61 @@
+# The bundled sample, in a few minutes on a laptop. docs/config.md explains every key.
+output: runs/demo
+seed: 1
+
+data:
+  files: [data/balanced_1.root, data/balanced_2.root]
+  tree: taus
+  event_id: [run, event]
+  label: channel
+  observers: [true_energy, true_cos_theta]
+
+channels:
+  e: 0
+  mu: 1
+  pi: 2
+  pi_pi0: 3
+  pi_2pi0: 4
+  three_pi: 5
+  three_pi_pi0: 6
+  qq: 7
+
+points:
+  define:
+    # Angles from the shower's axis, in radians.
+    theta0: mean(hit_theta, hit_s**2)
+    phi0: circular_mean(hit_phi, hit_s**2)
+    u: hit_theta - theta0
+    v: delta_phi(hit_phi, phi0) * sin(theta0)
+  coordinates: [u, v]
+  features:
+    - asinh(u / 0.03)
+    - asinh(v / 0.03)
+    - log(hypot(u, v) + 0.003)
+    - log(hit_s)
+    - log1p(hit_c)
+    - log(hit_s / sum(hit_s))
+    - (4 * hit_c - hit_s) / (4 * hit_c + hit_s)  # near 0 for an electromagnetic shower
+    - asinh(hit_time - 17.5)
+  sort_by: hit_s
+  max: 128
+
+posterior:
+  method: variational
+  beta: 0.03
+
+training:
+  epochs: 30
+  augment:
+    flip: [u, v]
+
+report:
+  heading: Z → ττ and qq̄, simplified dual-readout calorimeter
+  titles:
+    e: eνν
+    mu: μνν
+    pi: πν
+    pi_pi0: ππ⁰ν
+    pi_2pi0: π2π⁰ν
+    three_pi: 3πν
+    three_pi_pi0: 3ππ⁰ν
+    qq: qq̄
