@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from bdgcnn.config import load_config
+from bdgcnn.data.sources import given_sources
 from bdgcnn.outputs import check_free, local_path
 from bdgcnn.prediction import output_paths, predict
-from bdgcnn.run.reading import given_sources
 from bdgcnn.training import train
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from bdgcnn.config import Config
+from bdgcnn.config import Config, with_data_settings
 from bdgcnn.cores import one_ahead
 from bdgcnn.data.reader import Reader
-from bdgcnn.data.sources import Source, find_sources
+from bdgcnn.data.sources import Files, Source, find_sources, given_sources
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, assign_splits, digest
 from bdgcnn.data.trees import open_tree
 from bdgcnn.errors import InputError
@@ -18,7 +18,6 @@ from bdgcnn.outputs import check_free, check_writable, local_path
 from bdgcnn.progress import progress_bar
 from bdgcnn.report import REPORT_FILES, Report
 from bdgcnn.run import Run, load
-from bdgcnn.run.reading import Files, given_sources, reading_config
 from bdgcnn.run.trained import Scorer
 
 
@@ -37,7 +36,7 @@ def evaluate(
     Events that the run was fitted on are left out.
     """
     run = run if isinstance(run, Run) else load(run)
-    config, folder = reading_config(run.config, settings), local_path(output)
+    config, folder = with_data_settings(run.config, settings), local_path(output)
     check_writable(folder)
     check_free([folder / name for name in REPORT_FILES], overwrite)
     sources = _with_channels(given_sources(files), config) if files else find_sources(config.data.files)

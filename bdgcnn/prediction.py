@@ -10,18 +10,17 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from bdgcnn.config import Config
+from bdgcnn.config import Config, with_data_settings
 from bdgcnn.cores import one_ahead
 from bdgcnn.data.ntuple import NTUPLE_FORMAT, Columns, NtupleWriter, read_metadata
 from bdgcnn.data.reader import Chunk, Reader
 from bdgcnn.data.sample import Tally
-from bdgcnn.data.sources import Source
+from bdgcnn.data.sources import Files, Source, given_sources
 from bdgcnn.data.trees import Tree, open_tree
 from bdgcnn.errors import InputError, JobError
 from bdgcnn.outputs import atomic_file, check_free, check_writable, local_path, to_json
 from bdgcnn.progress import log, progress_bar
 from bdgcnn.run import Run, load
-from bdgcnn.run.reading import Files, given_sources, reading_config
 from bdgcnn.run.trained import Scorer
 from bdgcnn.stats.conformal import in_set
 from bdgcnn.stats.predictions import Predictions
@@ -44,7 +43,7 @@ def predict(
     An ntuple that was made from the same file, model and settings is kept, so a killed job can start again.
     """
     run = run if isinstance(run, Run) else load(run)
-    job = _Job(Scorer(run, draws, alpha), reading_config(run.config, settings), save_draws)
+    job = _Job(Scorer(run, draws, alpha), with_data_settings(run.config, settings), save_draws)
     sources = given_sources(files)
     targets = output_paths(sources, local_path(output))
     waiting = [pair for pair in zip(sources, targets, strict=True) if job.is_needed(*pair, overwrite)]

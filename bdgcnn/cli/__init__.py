@@ -1,5 +1,6 @@
 """The command line. It only parses arguments: the work, and its slow imports, come after."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from bdgcnn.errors import InputError, JobError
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 2 the input is wrong, anything else a failure or an interruption."""
     arguments = make_parser().parse_args(argv)
+    # Spinning OpenMP threads make torch tens of times slower whenever another job shares a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from bdgcnn.progress import log_to_console
 
     log_to_console()

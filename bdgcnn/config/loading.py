@@ -18,7 +18,7 @@ MAX_CONFIG_BYTES = 16 * 2**20
 def load_config(config: Config | Mapping[str, Any] | str | Path, settings: Sequence[str] = ()) -> Config:
     """A validated config from a YAML file or a mapping. `settings` are "a.b=VALUE", as for `--set`."""
     if isinstance(config, Config):
-        return with_settings(config, settings)
+        return validate(_apply(config.model_dump(mode="json"), settings), "--set") if settings else config
     if isinstance(config, Mapping):
         return validate(_apply(dict(config), settings), "config")
     try:
@@ -34,8 +34,12 @@ def load_config(config: Config | Mapping[str, Any] | str | Path, settings: Seque
     return validate(_apply(raw, settings), str(config))
 
 
-def with_settings(config: Config, settings: Sequence[str]) -> Config:
-    return validate(_apply(config.model_dump(mode="json"), settings), "--set") if settings else config
+def with_data_settings(config: Config, settings: Sequence[str]) -> Config:
+    """For a trained model, where only how files are read can change."""
+    for key in (setting.partition("=")[0].strip() for setting in settings):
+        if not key.startswith("data.") or key.startswith("data.split"):
+            raise InputError(f"--set {key}: this is fixed by the training. Keys such as data.cut can be set.")
+    return load_config(config, settings)
 
 
 def validate(raw: Mapping[str, Any], origin: str) -> Config:

@@ -122,8 +122,8 @@ class Augment(Section):
 
 class Training(Section):
     epochs: Count = 30
-    batch_size: Count = 64
-    learning_rate: Positive = 5e-3
+    batch_size: Count = 128
+    learning_rate: Positive = 0.01
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["float32", "bf16"] = "float32"
     augment: Augment = Augment()
@@ -173,6 +173,9 @@ class Config(Section):
         ):
             for name in (name for name in names if name not in self.channels):
                 raise ValueError(f"{key}: {name!r} is not one of the channels {', '.join(self.channels)}.")
+        for name, values in self.channels.items():
+            if self.data.label and not values and not any(group.channel for group in self.data.files):
+                raise ValueError(f"channels.{name} needs a label value, as in '{name}: 3'.")
         if self.points.index and not self.data.objects:
             raise ValueError("points.index needs data.objects, the per-tau branches, such as Tau_*.")
         return self

@@ -45,9 +45,10 @@ class Layout:
             return matches and tree.type_of(name).depth == 1
 
         objects = [name for name in depths if is_object(name)]
-        if patterns and not objects:
+        nested = [name for name, depth in depths.items() if depth == 2]
+        if patterns and not objects and not nested:
             # No per-tau branch is used, but one is needed to count the taus.
-            objects = [name for name in tree.names if is_object(name)][:1]
+            objects = [name for name in tree.leaves if is_object(name)][:1]
             if not objects:
                 raise InputError(
                     f"{tree.source}: no list branch matches data.objects: {', '.join(patterns)}."
@@ -55,11 +56,10 @@ class Layout:
         if index in objects:
             raise InputError(f"data.objects matches points.index ({index}). Narrow it, as in Tau_*.")
         points = [name for name, depth in depths.items() if depth and name not in objects]
-        nested = [name for name in points if depths[name] == 2]
         if not points or (index and not depths[index]):
             raise InputError(
                 f"{tree.source}: points need branches with a list for each entry, but "
-                f"{index or ', '.join(depths) or 'the config'} gives none. `bdgcnn inspect` shows the collections."
+                f"{index or ', '.join(depths) or 'the config'} gives none. `bdgcnn inspect` shows them."
             )
         if nested and not patterns:
             raise InputError(

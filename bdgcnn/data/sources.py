@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -14,6 +14,8 @@ from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path
 
 URL_SCHEMES = ("root", "https", "http")
+
+Files = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,14 @@ def find_sources(groups: Iterable[FileGroup]) -> list[Source]:
                     f"{source.channel or 'labelled by data.label'}. List it once."
                 )
     return list(found.values())
+
+
+def given_sources(files: Files) -> list[Source]:
+    """The files named on a command line or in a call."""
+    names = [files] if isinstance(files, str | Path) else files
+    if not names or not all(names):
+        raise InputError("An input file's name is empty, or there is none.")
+    return find_sources([FileGroup.model_construct(files=tuple(map(os.fspath, names)))])
 
 
 def _expand(pattern: str) -> list[str]:

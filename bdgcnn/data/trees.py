@@ -39,7 +39,7 @@ class RootFile:
         except Exception as error:
             self._resources.close()
             raise InputError(
-                f"Cannot open {source}: {source.describe(error)}. Check that it is a whole, readable ROOT file."
+                f"Cannot open {source}: {source.describe(error)}. Is it a whole, readable ROOT file?"
             ) from None
 
     def _open(self) -> None:
@@ -50,6 +50,8 @@ class RootFile:
         if system:
             system.invalidate_cache()
             info = system.info(path)
+            if location.startswith("http") and len(system.cat_file(path, 0, 4)) > 4:
+                raise OSError("its server does not serve byte ranges, so download it first")
             size, stamp = info["size"], [info.get(key) for key in ("mtime", "ETag", "Last-Modified")]
         else:
             status = Path(path).stat()
@@ -103,6 +105,13 @@ class Tree:
         """Each branch's shortest name that means nothing else."""
         short = {paths[0]: name for name, paths in self._paths_by_name.items() if len(paths) == 1}
         return [short.get(path, path) for path in self._by_path]
+
+    @cached_property
+    def leaves(self) -> list[str]:
+        """The names of the branches that are not merely the parents of others."""
+        separator = "." if self.is_rntuple else "/"
+        parents = {path.rpartition(separator)[0] for path in self._by_path}
+        return [name for name, path in zip(self.names, self._by_path, strict=True) if path not in parents]
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_path or name in self._paths_by_name

@@ -1,7 +1,9 @@
 """Point clouds, packed one after another without padding."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -50,6 +52,14 @@ class Clouds:
     def to(self, device: torch.device) -> "Clouds":
         x, pos, ptr, event_x = (send(part, device) for part in (self.x, self.pos, self.ptr, self.event_x))
         return Clouds(x, pos, ptr, event_x, self.largest)
+
+    def split(self, counts: list[int]) -> Iterator["Clouds"]:
+        """Consecutive batches with these numbers of clouds."""
+        for first, stop in pairwise(accumulate(counts, initial=0)):
+            ptr = self.ptr[first : stop + 1]
+            points = slice(int(ptr[0]), int(ptr[-1]))
+            largest = int(self.sizes[first:stop].max())
+            yield Clouds(self.x[points], self.pos[points], ptr - ptr[0], self.event_x[first:stop], largest)
 
     def repeat(self, times: int) -> "Clouds":
         """The whole batch several times over, to go through that many draws at once."""

@@ -60,7 +60,7 @@ class BayesianLinear(nn.Module):
                 self.register_buffer(name, value)
 
     def weights(self) -> Tensor:
-        """The weights for one call: the fixed ones, or else a new draw. Shape [draws, inputs + 1, outputs]."""
+        """The fixed weights, or else a new draw, with shape [draws, inputs + 1, outputs]."""
         if self.fixed.value is not None:
             return self.fixed.value
         return (self.mean + self.log_sigma.exp() * torch.randn_like(self.mean)).unsqueeze(0)

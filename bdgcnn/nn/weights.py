@@ -1,6 +1,6 @@
 """All the weights of a model as one vector: drawing it, fixing it, and its KL divergence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,6 +14,14 @@ from bdgcnn.nn.prior import gaussian_kl
 def bayesian_layers(model: nn.Module) -> list[BayesianLinear]:
     """The model's Bayesian layers, in the order that their weights have in the vector."""
     return [module for module in model.modules() if isinstance(module, BayesianLinear)]
+
+
+def join(parameters: Sequence[Tensor]) -> Tensor:
+    """One trainable vector, of which the parameters become views: a step then costs a few operations."""
+    vector = torch.cat([parameter.detach().view(-1) for parameter in parameters])
+    for parameter, part in zip(parameters, vector.split([p.numel() for p in parameters]), strict=True):
+        parameter.data = part.view_as(parameter)
+    return vector.detach().requires_grad_()
 
 
 def mean_weights(model: nn.Module) -> Tensor:

@@ -3,7 +3,17 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from bdgcnn.plots.style import BLUE, GREY, ORANGE, RED, as_text, channel_axis, panels, with_error
+from bdgcnn.plots.style import (
+    BLUE,
+    GREY,
+    ORANGE,
+    RED,
+    as_text,
+    channel_axis,
+    panels,
+    share_errors,
+    with_error,
+)
 from bdgcnn.stats.performance import KEPT_SHARES, Performance
 from bdgcnn.stats.roc import EFFICIENCIES
 
@@ -35,11 +45,11 @@ def roc_curves(result: Performance, titles: list[str]) -> Figure:
 def reliability_diagrams(result: Performance, titles: list[str]) -> Figure:
     curves = [*(channel.reliability for channel in result.channels), result.reliability]
     figure, all_axes = panels(len(curves), 3 if len(curves) in (5, 6, 9) else 4, (3.9, 3.2))
-    for axes, title, curve in zip(all_axes, [*titles, "Most probable channel"], curves, strict=True):
+    for axes, title, curve in zip(all_axes, [*titles, "Most probable"], curves, strict=True):
         axes.plot([0, 1], [0, 1], color=GREY, ls="--", lw=1)
-        axes.errorbar(curve.stated, curve.observed, curve.error, fmt="o", color=BLUE, elinewidth=1.2)
-        axes.text(0.96, 0.06, f"ECE {curve.ece:.4f}", transform=axes.transAxes, ha="right", size=11)
-        axes.set(title=as_text(title, 30), xlim=(-0.03, 1.03), ylim=(-0.05, 1.05))
+        errors = share_errors(curve.observed, curve.error)
+        axes.errorbar(curve.stated, curve.observed, errors, fmt="o", color=BLUE, elinewidth=1.2)
+        axes.set(title=f"{as_text(title, 22)}: ECE {curve.ece:.4f}", xlim=(-0.03, 1.03), ylim=(-0.05, 1.05))
         axes.set(xlabel="Stated probability", ylabel="Observed frequency")
     return figure
 

@@ -41,6 +41,7 @@ def event_displays(displays: Sequence[Display], titles: list[str], labels: Seque
         axes.set_title("\n".join([as_text(display.where, 38), truth, *guesses]), size=10, loc="left")
         axes.set(xlabel=as_text(labels[0], 25), ylabel=as_text(labels[1], 25))
         axes.tick_params(labelsize=10)
+        axes.yaxis.label.set(y=0.5, ha="center")
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(5))
     figure.colorbar(dots, ax=all_axes, label=as_text(labels[2]), aspect=40, pad=0.015)

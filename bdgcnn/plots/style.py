@@ -7,16 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Petroff's ten colours (arXiv:2107.02270), which readers with colour blindness can tell apart.
-PALETTE = (
-    *("#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"),
-    *("#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"),
-)
-BLUE, ORANGE, RED, GREY = PALETTE[:4]
-MARKERS = "osD^v<>P"
+BLUE, ORANGE, RED, GREY = "#3f90da", "#ffa90e", "#bd1f01", "#94a4a2"  # distinct with colour blindness too
 
 _SETTINGS: dict[Any, Any] = {
     "font.size": 12,
@@ -53,10 +48,6 @@ def as_text(text: str, width: int = 40) -> str:
     return (text if len(text) <= width else text[: width - 1] + "…").replace("$", r"\$")
 
 
-def colour(index: int) -> str:
-    return PALETTE[index % len(PALETTE)]
-
-
 def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
     """`count` panels in rows of at most `columns`, each about `size` inches."""
     columns = min(columns, count)
@@ -68,6 +59,11 @@ def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure,
 def channel_axis(axes: Axes, titles: list[str]) -> None:
     axes.set_xticks(range(len(titles)), map(as_text, titles), rotation=35, ha="right", rotation_mode="anchor")
     axes.set_xlim(-0.5, len(titles) - 0.5)
+
+
+def share_errors(shares: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Lower and upper error bars that stop at 0 and 1."""
+    return np.minimum(errors, np.abs([shares, 1 - shares]))
 
 
 def with_error(value: float, error: float) -> str:

@@ -1,11 +1,26 @@
 """What every posterior method provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from bdgcnn.config.schema import Posterior as Settings
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """The tensors that an optimiser moves, and the step that gives them gradients.
+
+    `step` returns the weights [1, ·] for one batch, and the prior's penalty in nats, summed over weights.
+    """
+
+    step: Callable[[torch.Generator], tuple[Tensor, Tensor]]
+    mean: Tensor
+    log_sigmas: list[Tensor] = field(default_factory=list)
+    prior_parameters: list[Tensor] = field(default_factory=list)
 
 
 class Posterior(nn.Module, ABC):
@@ -22,8 +37,8 @@ class Posterior(nn.Module, ABC):
         self.network, self.settings = network, settings
 
     @abstractmethod
-    def training_step(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Weights [1, ·] for one step, and the prior's penalty in nats, summed over all weights."""
+    def start_fitting(self) -> Fitting:
+        """Call it once the posterior is on its device."""
 
     @abstractmethod
     def draw(self, seed: int, index: int) -> Tensor:

@@ -3,19 +3,23 @@
 import torch
 from torch import Tensor
 
-from bdgcnn.nn.weights import mean_weights, prior_vectors
-from bdgcnn.posterior.base import Posterior
+from bdgcnn.nn.weights import bayesian_layers, join, mean_weights, prior_vectors
+from bdgcnn.posterior.base import Fitting, Posterior
 
 
 class Point(Posterior):
     penalty_name = "prior_penalty"
 
-    def training_step(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        weights = mean_weights(self.network)
+    def start_fitting(self) -> Fitting:
+        weights = join([layer.mean for layer in bayesian_layers(self.network)])
         # A learned prior stays where it started: around a single point, its scale would collapse to zero.
-        with torch.no_grad():
-            prior_mean, prior_log_scale = prior_vectors(self.network)
-        return weights.unsqueeze(0), 0.5 * ((weights - prior_mean) / prior_log_scale.exp()).square().sum()
+        prior_mean, prior_log_scale = (part.detach() for part in prior_vectors(self.network))
+        precision = torch.exp(-2 * prior_log_scale)
+
+        def step(generator: torch.Generator) -> tuple[Tensor, Tensor]:
+            return weights.unsqueeze(0), 0.5 * (precision * (weights - prior_mean).square()).sum()
+
+        return Fitting(step, weights)
 
     def draw(self, seed: int, index: int) -> Tensor:
         return mean_weights(self.network)

@@ -4,18 +4,26 @@ import torch
 from torch import Tensor
 
 from bdgcnn.nn.prior import gaussian_kl
-from bdgcnn.nn.weights import draw_weights, log_sigmas, mean_weights, prior_vectors
-from bdgcnn.posterior.base import Posterior
+from bdgcnn.nn.weights import bayesian_layers, draw_weights, join, prior_vectors
+from bdgcnn.posterior.base import Fitting, Posterior
 
 
 class Variational(Posterior):
     penalty_name = "kl"
 
-    def training_step(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        mean, log_sigma = mean_weights(self.network), log_sigmas(self.network)
-        noise = torch.randn(1, len(mean), generator=generator, device=mean.device)
-        kl = gaussian_kl(mean, log_sigma, *prior_vectors(self.network))
-        return torch.addcmul(mean, log_sigma.exp(), noise), kl
+    def start_fitting(self) -> Fitting:
+        layers = bayesian_layers(self.network)
+        mean, log_sigma = join([layer.mean for layer in layers]), join([layer.log_sigma for layer in layers])
+        priors = [part for layer in layers for part in (layer.prior_mean, layer.prior_log_scale)]
+        learned = [part for part in priors if part.requires_grad]
+        fixed = None if learned else prior_vectors(self.network)
+
+        def step(generator: torch.Generator) -> tuple[Tensor, Tensor]:
+            noise = torch.randn(1, len(mean), generator=generator, device=mean.device)
+            kl = gaussian_kl(mean, log_sigma, *(fixed or prior_vectors(self.network)))
+            return torch.addcmul(mean, log_sigma.exp(), noise), kl
+
+        return Fitting(step, mean, [log_sigma], learned)
 
     def draw(self, seed: int, index: int) -> Tensor:
         return draw_weights(self.network, seed, index)

@@ -72,7 +72,7 @@ class Report:
             notes.append(f"{self.left_out:,} events that the run was fitted on are left out.")
         if not self._board.events["weight"].sum() > 0:
             raise InputError(
-                f"No event with a positive total weight is left to evaluate: {self.tally}. {' '.join(notes)}"
+                f"No event with a positive total weight is left to evaluate: {self.tally}. " + " ".join(notes)
             )
         if not self.subject:
             self.tally.log("Events")

@@ -46,13 +46,14 @@ class Classifier:
             self.event_scaling.apply(batch.rows["event_features"]),
         )
         x, pos, ptr, event_x = map(torch.from_numpy, arrays)
-        return Clouds(x, pos, ptr, event_x, int(sizes.max())).to(self.device)
+        return Clouds(x, pos, ptr, event_x, int(sizes.max()))
 
     def logits(self, batch: Sample, draws: torch.Tensor) -> np.ndarray:
         """[draws, rows, channels] in float64. Draws that are all one network are computed once."""
         distinct = draws[:1] if torch.equal(draws[0], draws[-1]) and (draws == draws[0]).all() else draws
         with torch.no_grad(), torch_settings(self.network, self.device):
-            logits = self.network.logits(self.clouds(batch), distinct, torch.float64).cpu().numpy()
+            clouds = self.clouds(batch).to(self.device)
+            logits = self.network.logits(clouds, distinct, torch.float64).cpu().numpy()
         if not np.isfinite(logits).all():
             raise JobError("The network's output is not finite: its training diverged.")
         return np.broadcast_to(logits, (len(draws), *logits.shape[1:]))

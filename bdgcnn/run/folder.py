@@ -30,7 +30,7 @@ _DECIDING_KEYS = ("seed", "channels", "points", "event_features", "model", "post
 def save(run: Run, folder: Path) -> str:
     """Write the run's files into `folder`, and return its model hash."""
     classifier, config = run.classifier, run.config
-    state = {name: tensor.cpu() for name, tensor in classifier.posterior.state_dict().items()}
+    state = {name: tensor.cpu().clone() for name, tensor in classifier.posterior.state_dict().items()}
     model = safetensors.torch.save(state)
     events = safetensors.numpy.save(
         {

@@ -11,7 +11,7 @@ from bdgcnn.stats.weighted import effective_count
 
 @dataclass(frozen=True)
 class Calibration:
-    """For each calibration event: its true channel's probability under each draw, that channel, its weight."""
+    """For each calibration event: its true channel's probability in each draw, the channel, its weight."""
 
     true_probabilities: np.ndarray
     channels: np.ndarray

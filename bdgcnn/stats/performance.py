@@ -100,6 +100,9 @@ class Scoreboard:
             ]
         )
         self._stored = bytearray()
+        self._calibration_errors = np.where(
+            conformal.always_in_set(alpha), 0, conformal.coverage_errors(alpha)
+        )
 
     def add(
         self, predictions: Predictions, channels: np.ndarray, weights: np.ndarray, observers: np.ndarray
@@ -124,6 +127,8 @@ class Scoreboard:
         events = self.events
         weights, correct = events["weight"], events["predicted"] == events["channel"]
         sizes = np.bincount(events["set_size"], weights, self.channel_count + 1)
+        coverage = efficiency(events["covered"], weights)
+        mix = np.bincount(events["channel"], weights, self.channel_count) / weights.sum()
         return Performance(
             events=len(events),
             effective_events=effective_count(weights),
@@ -132,7 +137,7 @@ class Scoreboard:
             nll=weighted_mean(negative_log(events["true_probability"]), weights),
             brier=weighted_mean(events["brier"], weights),
             reliability=reliability(events["mean"].max(axis=1), correct, weights),
-            coverage=efficiency(events["covered"], weights),
+            coverage=Estimate(coverage.value, math.hypot(coverage.error, *(mix * self._calibration_errors))),
             set_size=weighted_mean(events["set_size"], weights),
             set_sizes=sizes / weights.sum(),
             aleatoric=weighted_mean(events["entropy"] - events["mutual_information"], weights),
@@ -156,13 +161,12 @@ class Scoreboard:
         probability, is_signal = events["mean"][:, channel], events["channel"] == channel
         own, always = events[is_signal], self.conformal.always_in_set(self.alpha)[channel]
         coverage = efficiency(own["covered"], own["weight"])
-        from_calibration = 0.0 if always else self.conformal.coverage_errors(self.alpha)[channel]
         return ChannelPerformance(
             events=len(own),
             roc=roc(probability, is_signal, events["weight"], efficiencies),
             band=self._histograms.band(channel),
             reliability=reliability(probability, is_signal, events["weight"]),
-            coverage=Estimate(coverage.value, math.hypot(coverage.error, from_calibration)),
+            coverage=Estimate(coverage.value, math.hypot(coverage.error, self._calibration_errors[channel])),
             set_size=weighted_mean(own["set_size"], own["weight"]),
             aleatoric=weighted_mean(own["entropy"] - own["mutual_information"], own["weight"]),
             epistemic=weighted_mean(own["mutual_information"], own["weight"]),

@@ -29,9 +29,8 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray) -> Estimate:
 
 
 def efficiency(passed: np.ndarray, weights: np.ndarray) -> Estimate:
-    """The weighted share that passed. Its error stays finite at 0 and 1, as Wilson's interval does."""
+    """The weighted share that passed. At 0 and 1 its error is the reach of Wilson's interval, 1/(n + 1)."""
     share, error = weighted_mean(passed, weights)
     if math.isnan(share):
         return UNKNOWN
-    count = effective_count(weights)
-    return Estimate(share, math.hypot(error, 0.5 / count) / (1 + 1 / count))
+    return Estimate(share, math.hypot(error, 1 / (effective_count(weights) + 1)))

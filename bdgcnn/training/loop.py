@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,30 +16,25 @@ from bdgcnn.cores import one_ahead
 from bdgcnn.data.augment import Augmenter
 from bdgcnn.errors import JobError
 from bdgcnn.nn.clouds import Clouds, send
+from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.progress import log, progress_bar
 from bdgcnn.run.classifier import Classifier, batches
 from bdgcnn.run.network import torch_settings
 from bdgcnn.stats.calibration import NEGATIVE_WEIGHT_NLL_CAP, fit_temperature, tempered_nll
 from bdgcnn.stats.weighted import weighted_mean
 from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.optimiser import Optimiser, rate_factor
 
-WARM_UP_SHARE = 0.1
-# log σ has further to travel than a mean has.
-LOG_SIGMA_RATE_FACTOR = 3.0
+Batch = tuple[Clouds, Tensor, Tensor]
+
+# Batches are gathered and scaled many at a time, which takes fewer calls and leaves the GIL to the training.
+POINTS_PREPARED_AT_ONCE = 200_000
 
 
 def weighted_nll(logits: Tensor, channels: Tensor, weights: Tensor) -> Tensor:
     """The batch's mean of weight × NLL, for weights whose mean over the training split is 1."""
     nll = functional.cross_entropy(logits.float(), channels, reduction="none")
     return (weights * torch.where(weights < 0, nll.clamp(max=NEGATIVE_WEIGHT_NLL_CAP), nll)).mean()
-
-
-def rate_factor(step: int, steps: int) -> float:
-    """A linear rise, then half a cosine."""
-    share = (step + 0.5) / steps
-    if share < WARM_UP_SHARE:
-        return share / WARM_UP_SHARE
-    return 0.5 * (1 + math.cos(math.pi * (share - WARM_UP_SHARE) / (1 - WARM_UP_SHARE)))
 
 
 def validation_logits(classifier: Classifier, dataset: Dataset, draws: int) -> tuple[np.ndarray, ...]:
@@ -59,12 +55,11 @@ class Trainer:
         self.steps_per_epoch = math.ceil(len(dataset.train) / self.spec.batch_size)
         self.mean_weight = dataset.sample.rows["weight"][dataset.train].mean()
         self.augment = Augmenter(self.config)
-        named = list(self.posterior.named_parameters())
-        groups = [
-            {"params": [p for name, p in named if name.endswith("log_sigma") == is_sigma], "factor": factor}
-            for is_sigma, factor in ((False, 1.0), (True, LOG_SIGMA_RATE_FACTOR))
-        ]
-        self.optimiser = torch.optim.Adam(groups, fused=True)
+        self.fitting = self.posterior.start_fitting()
+        self.optimiser = Optimiser(
+            self.fitting, [layer.mean.shape for layer in bayesian_layers(self.posterior)]
+        )
+        self.mean_batch_points = self.spec.batch_size * dataset.sample.rows["size"].mean()
 
     def fit(self) -> list[dict[str, Any]]:
         """Train, keep the epoch that does best on the validation split, and return the history."""
@@ -85,35 +80,41 @@ class Trainer:
         self.posterior.load_state_dict(best_state)
         return [record | {"kept": epoch == best} for epoch, record in enumerate(history)]
 
-    def batches(self, random: np.random.Generator) -> Iterator[tuple[Clouds, Tensor, Tensor]]:
+    def prepared_batches(self, random: np.random.Generator) -> Iterator[list[Batch]]:
         # Equal parts, so that no last batch of one event gets a whole step to itself.
-        for chosen in np.array_split(random.permutation(self.dataset.train), self.steps_per_epoch):
-            batch = self.augment(self.dataset.sample.take(chosen), random)
-            channels = torch.from_numpy(batch.rows["channel"].astype(np.int64))
-            weights = torch.from_numpy((batch.rows["weight"] / self.mean_weight).astype(np.float32))
-            yield self.classifier.clouds(batch), send(channels, self.device), send(weights, self.device)
+        parts = np.array_split(random.permutation(self.dataset.train), self.steps_per_epoch)
+        together = math.ceil(POINTS_PREPARED_AT_ONCE / self.mean_batch_points)
+        for first in range(0, len(parts), together):
+            group = parts[first : first + together]
+            sample, sizes = (
+                self.augment(self.dataset.sample.take(np.concatenate(group)), random),
+                [*map(len, group)],
+            )
+            channels = torch.from_numpy(sample.rows["channel"].astype(np.int64))
+            weights = torch.from_numpy((sample.rows["weight"] / self.mean_weight).astype(np.float32))
+            truth = (send(column, self.device).split(sizes) for column in (channels, weights))
+            clouds = [part.to(self.device) for part in self.classifier.clouds(sample).split(sizes)]
+            yield list(zip(clouds, *truth, strict=True))
 
-    def step(self, clouds: Clouds, channels: Tensor, weights: Tensor, generator: torch.Generator) -> Tensor:
+    def step(self, batch: Batch, generator: torch.Generator, rate: float) -> Tensor:
         """One update. Returns the NLL and the penalty without reading them, which would stall a GPU."""
-        network_weights, penalty = self.posterior.training_step(generator)
+        clouds, channels, weights = batch
+        network_weights, penalty = self.fitting.step(generator)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.spec.precision == "bf16"):
             logits = self.classifier.network.logits(clouds, network_weights)
         nll = weighted_nll(logits[0], channels, weights)
-        self.optimiser.zero_grad()
         (nll + self.config.posterior.beta / len(self.dataset.train) * penalty).backward()
-        self.optimiser.step()
+        self.optimiser.step(rate)
         return torch.stack([nll.detach(), penalty.detach()])
 
     def train_epoch(self, epoch: int, bar: Any) -> dict[str, float]:
         # Seeded by epoch, so that an epoch depends on the ones before it only through the weights.
         random = np.random.default_rng([self.config.seed, epoch])
         generator = torch.Generator(self.device).manual_seed(int(random.integers(2**63)))
-        sums = torch.zeros(2, device=self.device)
-        for step, batch in enumerate(one_ahead(self.batches(random)), epoch * self.steps_per_epoch):
-            rate = self.spec.learning_rate * rate_factor(step, self.spec.epochs * self.steps_per_epoch)
-            for group in self.optimiser.param_groups:
-                group["lr"] = rate * group["factor"]
-            sums += self.step(*batch, generator)
+        sums, steps = torch.zeros(2, device=self.device), self.spec.epochs * self.steps_per_epoch
+        coming = chain.from_iterable(one_ahead(self.prepared_batches(random)))
+        for step, batch in enumerate(coming, epoch * self.steps_per_epoch):
+            sums += self.step(batch, generator, self.spec.learning_rate * rate_factor(step, steps))
             bar.update()
         nll, penalty = (sums / self.steps_per_epoch).tolist()
         if not math.isfinite(nll + penalty):

@@ -1,4 +1,4 @@
-"""Products of matrices small enough to stay in cache, where a BLAS call's packing costs more than it saves."""
+"""Products of matrices small enough to stay in cache, where BLAS's packing costs more than it saves."""
 
 import numpy as np
 

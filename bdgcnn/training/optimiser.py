@@ -1,0 +1,75 @@
+"""Muon for the hidden layers' matrices, and Adam for the rest."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bdgcnn.posterior.base import Fitting
+
+WARM_UP_SHARE = 0.1
+MOMENTUM = 0.95
+# log σ has further to travel than a mean has.
+LOG_SIGMA_RATE_FACTOR = 3.0
+
+
+def rate_factor(step: int, steps: int) -> float:
+    """A linear rise, then half a cosine."""
+    share = (step + 0.5) / steps
+    if share < WARM_UP_SHARE:
+        return share / WARM_UP_SHARE
+    return 0.5 * (1 + math.cos(math.pi * (share - WARM_UP_SHARE) / (1 - WARM_UP_SHARE)))
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near 1: five Newton–Schulz steps."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = x / (x.norm() + 1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+class Optimiser:
+    """`shapes` are the layers' in the order of the weight vector; the last one is the output layer.
+
+    torch.optim.Muon is not used because it works in bfloat16, which most CPUs only emulate.
+    """
+
+    def __init__(self, fitting: Fitting, shapes: Sequence[torch.Size]) -> None:
+        self.fitting = fitting
+        sizes = [shape.numel() for shape in shapes[:-1]]
+        self.hidden = sum(sizes)
+        mean = fitting.mean.detach()
+        self.momentum, self.direction = (mean.new_zeros(self.hidden) for _ in range(2))
+        self.matrices = [
+            (weights.view(shape), direction.view(shape))
+            for weights, direction, shape in zip(
+                mean[: self.hidden].split(sizes), self.direction.split(sizes), shapes[:-1], strict=True
+            )
+        ]
+        self.output = mean[self.hidden :]
+        groups = [
+            {"params": [self.output, *fitting.prior_parameters], "factor": 1.0},
+            {"params": fitting.log_sigmas, "factor": LOG_SIGMA_RATE_FACTOR},
+        ]
+        self.adam = torch.optim.Adam(groups, fused=True)
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        """Apply the gradients and clear them."""
+        gradient, self.fitting.mean.grad = self.fitting.mean.grad, None
+        assert gradient is not None
+        self.momentum.lerp_(gradient[: self.hidden], 1 - MOMENTUM)
+        torch.lerp(gradient[: self.hidden], self.momentum, MOMENTUM, out=self.direction)
+        for weights, direction in self.matrices:
+            # This factor gives the update the size of a typical Adam step, so that one rate serves both.
+            weights.sub_(orthogonalise(direction), alpha=0.2 * math.sqrt(max(weights.shape)) * rate)
+        self.output.grad = gradient[self.hidden :]
+        for group in self.adam.param_groups:
+            group["lr"] = rate * group["factor"]
+        self.adam.step()
+        self.adam.zero_grad()

@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from toy import toy_config, toy_events, write_tree
+
+import bdgcnn
+from bdgcnn.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def public_files():
+    folder = REPOSITORY.parent / "shared" / "root-files"
+    if not folder.is_dir():
+        pytest.skip("the experiments' public files are not in ../shared/root-files")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def training_file(tmp_path_factory):
+    return write_tree(tmp_path_factory.mktemp("toy") / "train.root", toy_events(1500, seed=1))
+
+
+@pytest.fixture(scope="session")
+def new_file(tmp_path_factory):
+    return write_tree(tmp_path_factory.mktemp("toy") / "new.root", toy_events(900, seed=2))
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, training_file):
+    """One trained run that tests share. None may change it."""
+    return bdgcnn.train(toy_config(training_file, tmp_path_factory.mktemp("runs") / "toy"))
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes seconds, and most tests do not look."""
+    monkeypatch.setattr(
+        "bdgcnn.report.builder.save_figures", lambda folder, makers, _: dict.fromkeys(makers, "")
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns its status and all that it printed."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def refusal(cli):
+    """Runs a command that must exit with 2 before any training. Returns its one message."""
+
+    def call(*arguments):
+        status, text = cli(*arguments)
+        assert status == 2, text
+        assert "epoch " not in text
+        (message,) = [line for line in text.splitlines() if line.startswith("error: ")]
+        return message
+
+    return call
