@@ -77,7 +77,7 @@ def _same_ids(config: Config, trained: Config) -> bool:
 
 def _with_channels(sources: list[Source], config: Config) -> list[Source]:
     """A file that `data.files` lists as one class keeps that class when it is named on its own."""
-    channels = {}
+    channels: dict[str, str | None] = {}
     for group in (group for group in config.data.files if group.channel):
         for pattern in group.files:
             try:

@@ -39,6 +39,16 @@ points:
   sort_by: hit_s
   max: 128
 
+event_features:
+  - log(sum(hit_s))
+  - log1p(sum(hit_c))
+  - log(count(hit_s))
+  - sin(theta0)
+
+model:
+  widths: [32, 32, 32, 32]
+  fused_width: 64
+
 posterior:
   method: variational
   beta: 0.03
@@ -47,6 +57,7 @@ training:
   epochs: 30
   augment:
     flip: [u, v]
+    drop_points: 0.05
 
 report:
   heading: Z → ττ and qq̄, simplified dual-readout calorimeter

@@ -11,11 +11,13 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 from toy import read_ntuple, snapshot, toy_config, write_config
 
 import bdgcnn
 from bdgcnn.cli import main
 from bdgcnn.data.ntuple import NtupleWriter
+from bdgcnn.run.folder import RUN_FILES
 
 pytestmark = [
     pytest.mark.usefixtures("no_figures"),
@@ -27,6 +29,7 @@ def in_child(prepare, *arguments):
     """Run a command in a forked process, after `prepare` has set the trap. Returns its exit code."""
 
     def child():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         prepare()
         sys.exit(main([str(argument) for argument in arguments]))
 
@@ -49,9 +52,9 @@ def kill_at_change(number, folder):
         changes = event in ("os.rename", "os.remove") or (
             event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         )
-        if changes and str(arguments[0]).startswith(str(folder)) and "/figures/" not in str(arguments[0]):
-            if next(seen) == number:
-                os.kill(os.getpid(), signal.SIGKILL)
+        path = str(arguments[0]) if changes else ""
+        if path.startswith(str(folder)) and "/figures/" not in path and next(seen) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     return lambda: sys.addaudithook(hook)
 
@@ -88,9 +91,11 @@ def test_killed_at_every_step_of_writing_a_run(run, training_file, tmp_path, ove
                 assert model_hash in (work / "run" / "report.html").read_text()
         else:
             outcomes.add("absent")
+            # An earlier run goes only once every file of its replacement is on disk.
+            assert not over_earlier_run or set(RUN_FILES) <= {path.name for path in snapshot(work)}
         if status == 0:
             break
-    assert outcomes == ({"earlier", "new"} if over_earlier_run else {"absent", "new"})
+    assert outcomes == {"absent", "new"} | ({"earlier"} if over_earlier_run else set())
     assert training_file.read_bytes() == source
 
 

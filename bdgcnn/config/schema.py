@@ -96,12 +96,12 @@ class Prior(Section):
 
 
 class Model(Section):
-    widths: OneOrMore[Width] = (32, 48, 48)
+    widths: OneOrMore[Width] = (32, 32, 32, 32)
     k: Annotated[Count, Field(le=1024)] = 8
-    graph_features: Annotated[Integer, Field(ge=0, le=4096)] = 16
+    graph_features: Annotated[Integer, Field(ge=0, le=4096)] = 8
     edge_layers: Annotated[Count, Field(le=16)] = 1
     aggregation: Literal["max", "mean"] = "max"
-    fused_width: Width = 96
+    fused_width: Width = 64
     head: Several[Width] = (64,)
     prior: Prior = Prior()
     priors: Table[dict[str, Prior]] = {}

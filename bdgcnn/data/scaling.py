@@ -69,6 +69,6 @@ class RangeCheck:
         found = {
             self.names[at]: f"{self.outside[at] / self.seen[at]:.0%} of the values of {self.names[at]!r} lie "
             f"outside its training range, {low[at]:.4g} to {high[at]:.4g}. Check its units and meaning."
-            for at in np.flatnonzero(self.outside > FAR_SHARE * self.seen)
+            for at in np.flatnonzero(self.outside > FAR_SHARE * self.seen).tolist()
         }
         return list(found.values())

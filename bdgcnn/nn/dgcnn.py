@@ -59,12 +59,12 @@ class BayesianDGCNN(nn.Module):
         classes: int,
         *,
         event_features: int = 0,
-        widths: Sequence[int] = (32, 48, 48),
+        widths: Sequence[int] = (32, 32, 32, 32),
         k: int = 8,
-        graph_features: int = 16,
+        graph_features: int = 8,
         edge_layers: int = 1,
         aggregation: str = "max",
-        fused_width: int = 96,
+        fused_width: int = 64,
         head: Sequence[int] = (64,),
         prior: GaussianPrior | None = None,
         initial_sigma: float = 0.03,
@@ -99,7 +99,7 @@ class BayesianDGCNN(nn.Module):
 
         A float64 `head_dtype` keeps the batch's size from changing how the head's products are rounded.
         """
-        head_size = sum(layer.mean.numel() for layer in self.head)
+        head_size = sum(layer.mean.numel() for layer in self.head.layers)
         if self.fused_trunk and has_kernels(clouds.x) and not clouds.x.requires_grad:
             if weights.shape[1] != self.fused_trunk.weight_count + head_size:
                 raise ValueError(f"These {weights.shape[1]} weights are not this network's.")

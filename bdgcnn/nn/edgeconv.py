@@ -38,14 +38,16 @@ class BayesianEdgeConv(MessagePassing):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        for layer in self.mlp:
+        for layer in self.mlp.layers:
             layer.reset_parameters()
 
     def forward(self, x: Tensor, graph: Neighbours | Tensor) -> Tensor:
         """[points, in_features] → [points, widths[-1]]"""
         if not isinstance(graph, Neighbours):
             return self.propagate(graph, x=x)
-        for_centre, for_difference, bias = self.mlp[0].weights().split([x.shape[1], x.shape[1], 1], dim=1)
+        for_centre, for_difference, bias = (
+            self.mlp.layers[0].weights().split([x.shape[1], x.shape[1], 1], dim=1)
+        )
         own, sent = apply_weights(x, for_centre - for_difference, bias), apply_weights(x, for_difference)
         if len(self.mlp) == 1 and self.aggr == "max":
             return own + graph.gather_max(sent)

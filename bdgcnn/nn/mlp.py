@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -24,12 +25,16 @@ class BayesianMLP(nn.Sequential):
             raise ValueError(f"An MLP needs an input and an output width, but got {list(widths)}.")
         super().__init__(*(BayesianLinear(*shape, prior, initial_sigma) for shape in pairwise(widths)))
 
+    @property
+    def layers(self) -> list[BayesianLinear]:
+        return cast(list[BayesianLinear], list(self))
+
     def forward(self, x: Tensor) -> Tensor:
         """[..., widths[0]] → [..., widths[-1]]"""
         return self.after_first(self[0](x))
 
     def after_first(self, x: Tensor) -> Tensor:
         """The rest of the network, given the first layer's output."""
-        for layer in list(self)[1:]:
+        for layer in self.layers[1:]:
             x = layer(x.relu())
         return x

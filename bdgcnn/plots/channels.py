@@ -79,7 +79,8 @@ def conformal_sets(result: Performance, titles: list[str]) -> Figure:
         (coverage, "Coverage", [channel.coverage for channel in result.channels]),
         (size, "Mean set size", [channel.set_size for channel in result.channels]),
     ):
-        axes.errorbar(range(len(titles)), *np.transpose(estimates), fmt="o", color=BLUE, elinewidth=1.2)
+        values, errors = np.transpose(estimates)
+        axes.errorbar(range(len(titles)), values, errors, fmt="o", color=BLUE, elinewidth=1.2)
         channel_axis(axes, titles)
         axes.set(xlabel="True channel", ylabel=label)
         axes.margins(y=0.2)

@@ -32,11 +32,14 @@ def binned_results(result: Performance, titles: list[str], observers: Sequence[s
     return figure
 
 
-def _draw(axes: Axes, bins: list[ObserverBin], estimates: list[Estimate], **style: Any) -> None:
+def _draw(
+    axes: Axes, bins: list[ObserverBin], estimates: list[Estimate], marker: str = "o", **style: Any
+) -> None:
     low, high = np.reshape([(part.low, part.high) for part in bins], (-1, 2)).T
     values, errors = np.reshape(estimates, (-1, 2)).T
-    look = {"marker": "o", "elinewidth": 1, "ls": "none"} | style
-    axes.errorbar((low + high) / 2, values, errors, (high - low) / 2, **look)
+    axes.errorbar(
+        (low + high) / 2, values, errors, (high - low) / 2, marker=marker, ls="none", elinewidth=1, **style
+    )
 
 
 def _efficiency_table(axes: Axes, bins: list[ObserverBin], titles: list[str]) -> None:

@@ -105,10 +105,14 @@ class Report:
                 version=__version__,
             )
         log.info(
-            "%s events: accuracy %s, NLL %s, ECE %.4f, mean set size %.3f\nReport: %s",
-            f"{result.events:,}", with_error(*result.accuracy), with_error(*result.nll), result.reliability.ece,
-            result.set_size.value, folder / "report.html",
-        )  # fmt: skip
+            "%s events: accuracy %s, NLL %s, ECE %.4f, mean set size %.3f",
+            f"{result.events:,}",
+            with_error(*result.accuracy),
+            with_error(*result.nll),
+            result.reliability.ece,
+            result.set_size.value,
+        )
+        log.info("Report: %s", folder / "report.html")
         return json.loads(text)
 
     def _figures(self, result: Performance) -> dict[str, Callable[[], Figure]]:

@@ -9,7 +9,7 @@ from bdgcnn.stats.weighted import Estimate
 
 def _estimates(result: object) -> dict[str, float]:
     """Each Estimate of a result, as `name` and `name_error`."""
-    flat = {}
+    flat: dict[str, float] = {}
     for name, field in vars(result).items():
         if isinstance(field, Estimate):
             flat |= {name: field.value, f"{name}_error": field.error}

@@ -59,7 +59,7 @@ def test_the_last_cycle_is_read_and_several_trees_need_a_choice(tmp_path):
     assert len(read_clouds(path, data__tree="events;1")[0]) == 5
     with uproot.update(path) as file:
         file.mktree("runs", {"n": np.arange(3)})
-    with pytest.raises(InputError, match="several trees.*events, runs"):
+    with pytest.raises(InputError, match=r"several trees.*events, runs"):
         read_clouds(path)
 
 

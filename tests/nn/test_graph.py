@@ -43,6 +43,12 @@ def test_a_cloud_of_5000_points_matches_scikit_learn(monkeypatch):
         assert as_sets(neighbours) == np.sort(expected).tolist()
 
 
+def test_distances_one_rounding_step_apart_are_told_apart():
+    x = torch.tensor([[0.0], [1 + 2**-23], [-1.0], *[[9.0 + 2.0**n] for n in range(30)]])
+    for neighbours in both_paths(x, [33], 2):
+        assert as_sets(neighbours)[0] == [0, 2]
+
+
 def test_a_tolerance_keeps_rounding_from_breaking_ties():
     grid = torch.cartesian_prod(torch.arange(9.0), torch.arange(9.0))
     exact, rounded = as_sets(knn(grid, offsets([81]), 8)), grid * 0.0061 + 3.0
@@ -55,9 +61,10 @@ def test_a_tolerance_keeps_rounding_from_breaking_ties():
 def test_wild_coordinates_still_give_neighbours_within_the_cloud(value):
     x = torch.randn(90, 2)
     x[5:45:2] = value
-    table = knn(x, offsets([50, 40]), 9, tolerance=1e-3).table
-    assert ((table[:50] >= 0) & (table[:50] < 50)).all()
-    assert torch.equal(table[50:], knn(x[50:], offsets([40]), 9, tolerance=1e-3).table + 50)
+    for k, tolerance in ((9, 1e-3), (8, 0)):
+        table = knn(x, offsets([50, 40]), k, tolerance).table
+        assert ((table[:50] >= 0) & (table[:50] < 50)).all()
+        assert torch.equal(table[50:], knn(x[50:], offsets([40]), k, tolerance).table + 50)
 
 
 @given(cloud_sizes, st.integers(1, 12), st.integers(1, 40))

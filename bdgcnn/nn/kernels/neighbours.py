@@ -15,6 +15,7 @@ from bdgcnn.nn.kernels.simd import (
     multiply_add,
     push_greater,
     push_less,
+    replace_bits,
     shift,
     splat,
     store,
@@ -28,7 +29,12 @@ WORD = 32
 @compiled
 def scratch_size(points: int, dimensions: int) -> int:
     """How many int32 of scratch space `cloud_neighbours` needs."""
-    return LANES * (dimensions + 2 * (points + 4) + RANKS_PER_PASS + 2 * (points // WORD + 2))
+    return LANES * (dimensions + 2 * (points + 4) + RANKS_PER_PASS + 1 + 2 * (points // WORD + 2))
+
+
+@compiled
+def _splat_bits(bits: int) -> Vector:
+    return splat(np.int32(bits).view(np.float32))
 
 
 @compiled
@@ -55,26 +61,51 @@ def _distances(
 
 
 @compiled
+def _sift(points: int, source: Pointer, index_bits: int, passed_over: Pointer, ranks: Pointer) -> None:
+    """Each lane's 9 smallest values into `ranks`, in order, and all but its 8 smallest into `passed_over`.
+
+    The `index_bits` of each value are first replaced by those of its position.
+    """
+    m0 = m1 = m2 = m3 = m4 = m5 = m6 = m7 = m8 = _splat_bits(2**31 - 1)
+    value_bits = _splat_bits(~index_bits)
+    for j in range(points):
+        d = replace_bits(load(source, j * LANES), value_bits, _splat_bits(j & index_bits))
+        m0, d = lesser_bits(m0, d), greater_bits(m0, d)
+        m1, d = lesser_bits(m1, d), greater_bits(m1, d)
+        m2, d = lesser_bits(m2, d), greater_bits(m2, d)
+        m3, d = lesser_bits(m3, d), greater_bits(m3, d)
+        m4, d = lesser_bits(m4, d), greater_bits(m4, d)
+        m5, d = lesser_bits(m5, d), greater_bits(m5, d)
+        m6, d = lesser_bits(m6, d), greater_bits(m6, d)
+        m7, d = lesser_bits(m7, d), greater_bits(m7, d)
+        m8 = lesser_bits(m8, d)
+        store(passed_over, j * LANES, d)
+    store(ranks, 0, m0), store(ranks, 8, m1), store(ranks, 16, m2), store(ranks, 24, m3), store(ranks, 32, m4)
+    store(ranks, 40, m5), store(ranks, 48, m6), store(ranks, 56, m7), store(ranks, 64, m8)
+
+
+@compiled
 def _kth_smallest(points: int, k: int, distances: Pointer, passed_over: Pointer, ranks: Pointer) -> Vector:
-    """Each pass sifts the 8 smallest values into registers and hands the rest to the next pass."""
-    source = distances
-    for _ in range((k - 1) // RANKS_PER_PASS + 1):
-        m0 = m1 = m2 = m3 = m4 = m5 = m6 = m7 = splat(np.int32(2**31 - 1).view(np.float32))
-        for j in range(points):
-            d = load(source, j * LANES)
-            m0, d = lesser_bits(m0, d), greater_bits(m0, d)
-            m1, d = lesser_bits(m1, d), greater_bits(m1, d)
-            m2, d = lesser_bits(m2, d), greater_bits(m2, d)
-            m3, d = lesser_bits(m3, d), greater_bits(m3, d)
-            m4, d = lesser_bits(m4, d), greater_bits(m4, d)
-            m5, d = lesser_bits(m5, d), greater_bits(m5, d)
-            m6, d = lesser_bits(m6, d), greater_bits(m6, d)
-            m7, d = lesser_bits(m7, d), greater_bits(m7, d)
-            store(passed_over, j * LANES, d)
-        store(ranks, 0, m0), store(ranks, 8, m1), store(ranks, 16, m2), store(ranks, 24, m3)
-        store(ranks, 32, m4), store(ranks, 40, m5), store(ranks, 48, m6), store(ranks, 56, m7)
-        source = passed_over
+    for done in range(0, k, RANKS_PER_PASS):
+        _sift(points, passed_over if done else distances, np.intp(0), passed_over, ranks)
     return load(ranks, (k - 1) % RANKS_PER_PASS * LANES)
+
+
+@compiled
+def _shortcut(
+    points: int, k: int, queries: int, distances: Pointer, spare: Pointer, ranks: Pointer, out: Pointer
+) -> bool:
+    """One pass, with each index riding in its distance's last bits. False if that could have mattered."""
+    index_bits = np.intp(1)
+    while index_bits < points - 1:
+        index_bits = 2 * index_bits + 1
+    _sift(points, distances, index_bits, spare, ranks)
+    for lane in range(queries):
+        if (ranks[(k - 1) * LANES + lane] ^ ranks[k * LANES + lane]) & ~index_bits == 0:
+            return False
+        for slot in range(k):
+            out[lane * k + slot] = ranks[slot * LANES + lane] & index_bits
+    return True
 
 
 @compiled
@@ -91,7 +122,7 @@ def _mark(
 
 
 @compiled
-def _word_pair(words: Pointer, at: int) -> int:
+def _word_pair(words: Pointer, at: int) -> np.int64:
     return (np.int64(words[at]) & 0xFFFFFFFF) | (np.int64(words[at + LANES]) << WORD)
 
 
@@ -110,17 +141,21 @@ def cloud_neighbours(
     distances = shift(scratch, LANES * dimensions)
     passed_over = shift(distances, LANES * (points + 4))
     ranks = shift(passed_over, LANES * (points + 4))
-    nearer = shift(ranks, LANES * RANKS_PER_PASS)
+    nearer = shift(ranks, LANES * (RANKS_PER_PASS + 1))
     pairs = (points - 1) // (2 * WORD) + 1
     farther = shift(nearer, 2 * LANES * pairs)
     store(nearer, (2 * pairs - 1) * LANES, splat(0.0))
+    try_shortcut = tolerance == 0 and k <= RANKS_PER_PASS and points <= 1024
     for first in range(0, points, LANES):
         _distances(points, dimensions, x, x_row, first, queries, distances)
+        lanes = min(LANES, points - first)
+        if try_shortcut and _shortcut(points, k, lanes, distances, passed_over, ranks, shift(out, first * k)):
+            continue
         kth = _kth_smallest(points, k, distances, passed_over, ranks)
         low = lesser_bits(kth, kth * splat(1 - tolerance))
         high = greater_bits(kth, kth * splat(1 + tolerance))
         _mark(points, distances, low, high, nearer, farther)
-        for lane in range(min(LANES, points - first)):
+        for lane in range(lanes):
             row, found = shift(out, (first + lane) * k), 0
             for pair in range(pairs):
                 bits = _word_pair(nearer, 2 * LANES * pair + lane)

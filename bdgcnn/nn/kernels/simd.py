@@ -160,6 +160,13 @@ def _push_comparison(relation: str) -> Any:
     return _ternary(emit)
 
 
+def _replace_bits(builder: Any, value: Any, kept: Any, others: Any) -> Any:
+    kept_bits = builder.and_(_bits(builder, value), _bits(builder, kept))
+    return builder.bitcast(builder.or_(kept_bits, _bits(builder, others)), _FLOATS)
+
+
+# (value, kept, others): (value & kept) | others
+replace_bits = _ternary(_replace_bits)
 # maximum(a, b) is b if either is NaN, so maximum(zero, x) is a ReLU that passes NaN on.
 maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 # (a, b, value): the value in the lanes where the relation holds, and 0 elsewhere.

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo install test lint benchmark
+
+demo: install
+	$(VENV)/bin/bdgcnn demo $(ARGS)
+
+install: $(VENV)/.installed
+
+test: lint
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.installed-test
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmark: $(VENV)/.installed-benchmark
+	$(VENV)/bin/python scripts/benchmark.py $(ARGS)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,37 @@
+"""Measures what docs/performance.md states. `speed` and `accuracy` need the extra `benchmark`."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import accuracy, scale, speed
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "what",
+        nargs="?",
+        default="speed",
+        choices=["speed", "scale", "accuracy"],
+        help="speed against the peers; time and memory against events; accuracy against training cost",
+    )
+    parser.add_argument("--config", help="default: configs/demo.yaml, or configs/full.yaml for accuracy")
+    parser.add_argument("--set", dest="settings", metavar="KEY=VALUE", action="append", default=[])
+    parser.add_argument(
+        "--file", default=str(REPOSITORY / "data" / "balanced_1.root"), help="events to score"
+    )
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--draws", type=int, help="default: 64 for speed, 4 for scale")
+    parser.add_argument("--epochs", type=int, nargs="*", default=[], help="accuracy: bdgcnn's trainings")
+    parser.add_argument("--peer-epochs", type=int, nargs="*", default=[], help="accuracy: the peer's")
+    parser.add_argument("--output", type=Path, default=Path("runs/accuracy"), help="accuracy: its folder")
+    arguments = parser.parse_args()
+    default = "full.yaml" if arguments.what == "accuracy" else "demo.yaml"
+    arguments.config = arguments.config or str(REPOSITORY / "configs" / default)
+    {"speed": speed, "scale": scale, "accuracy": accuracy}[arguments.what].main(arguments)
+
+
+if __name__ == "__main__":
+    main()
