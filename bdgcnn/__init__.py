@@ -8,17 +8,20 @@ from bdgcnn.version import __version__
 
 if TYPE_CHECKING:
     from bdgcnn import nn
+    from bdgcnn.comparison import compare
     from bdgcnn.config import load_config
     from bdgcnn.evaluation import evaluate
     from bdgcnn.prediction import predict
     from bdgcnn.run import load
-    from bdgcnn.training import train
+    from bdgcnn.training import join, train
 
 __all__ = [
     "InputError",
     "JobError",
     "__version__",
+    "compare",
     "evaluate",
+    "join",
     "load",
     "load_config",
     "nn",
@@ -28,7 +31,9 @@ __all__ = [
 
 # Imported on first use, so that `bdgcnn --help` does not wait for torch.
 _HOMES = {
+    "compare": "comparison",
     "evaluate": "evaluation",
+    "join": "training",
     "load": "run",
     "load_config": "config",
     "predict": "prediction",

@@ -104,7 +104,7 @@ class _Job:
         return True
 
     def write(self, source: Source, target: Path, overwrite: bool) -> None:
-        tally, ranges = Tally(), self.scorer.run.classifier.range_check()
+        tally, ranges = Tally(), self.scorer.run.inputs.range_check()
         with (
             open_tree(source, self.config.data.tree) as tree,
             atomic_file(target, overwrite) as file,

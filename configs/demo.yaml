@@ -51,10 +51,9 @@ model:
 
 posterior:
   method: variational
-  beta: 0.03
 
 training:
-  epochs: 30
+  epochs: 25
   augment:
     flip: [u, v]
     drop_points: 0.05

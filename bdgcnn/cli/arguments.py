@@ -8,6 +8,8 @@ import bdgcnn
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "run": {"metavar": "RUN", "help": "a folder that train wrote"},
+    "runs": {"metavar": "RUN", "nargs": "+", "help": "folders that train wrote"},
+    "--config": {"metavar": "C.yaml", "required": True},
     "--output": {"metavar": "DIR", "required": True, "help": "the folder to write to"},
     "--draws": {"metavar": "S", "type": int, "help": "posterior draws (default: the run's)"},
     "--alpha": {
@@ -25,7 +27,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--overwrite": {"action": "store_true", "help": "replace outputs that exist"},
 }
-_SCORING = ("run", "--output", "--draws", "--alpha", "--device", "--set", "--overwrite")
+_SCORING = ("--output", "--draws", "--alpha", "--device", "--set", "--overwrite")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -34,25 +36,33 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(function: Callable[[argparse.Namespace], None], *options: str) -> argparse.ArgumentParser:
-        name, summary = function.__name__.lstrip("_"), function.__doc__
+        name, summary = function.__name__.lstrip("_").replace("_", "-"), function.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(command=function)
         for option in options:
             command.add_argument(option, **_OPTIONS[option])
         return command
 
-    add(_train, "--set", "--overwrite").add_argument("--config", metavar="C.yaml", required=True)
+    add(_train, "--config", "--set", "--overwrite")
 
-    predict = add(_predict, *_SCORING)
+    predict = add(_predict, "run", *_SCORING)
     predict.add_argument("files", metavar="FILE", nargs="+", help="paths, globs or URLs")
     predict.add_argument("--save-draws", action="store_true", help="also write each draw's probabilities")
 
-    add(_evaluate, *_SCORING).add_argument(
+    add(_evaluate, "run", *_SCORING).add_argument(
         "files", metavar="FILE", nargs="*", help="labelled files (default: the run's test split)"
     )
     add(_demo, "--set", "--overwrite").add_argument(
         "--output", metavar="DIR", default="runs/demo", help="the folder to write to (default: runs/demo)"
     )
+
+    compare = add(_compare, "runs", *_SCORING)
+    compare.add_argument(
+        "--files", metavar="FILE", nargs="+", default=[], help="labelled files (default: the first run's)"
+    )
+    compare.add_argument("--average", action="store_true", help="also write their best mixture, DIR/average")
+    add(_join, "runs", "--output", "--device", "--overwrite")
+    add(_prior_check, "--config", "--output", "--set", "--overwrite")
 
     inspect = add(_inspect, "--overwrite")
     inspect.add_argument("file", metavar="FILE")
@@ -81,6 +91,27 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _evaluate(arguments: argparse.Namespace) -> None:
     """write the report for labelled files"""
     bdgcnn.evaluate(bdgcnn.load(arguments.run, arguments.device), arguments.files, **_shared(arguments))
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    """put runs side by side on the same events"""
+    runs = [bdgcnn.load(run, arguments.device) for run in arguments.runs]
+    bdgcnn.compare(runs, arguments.files, average=arguments.average, **_shared(arguments))
+
+
+def _join(arguments: argparse.Namespace) -> None:
+    """make one run of members that were trained as separate jobs"""
+    runs = [bdgcnn.load(run, arguments.device) for run in arguments.runs]
+    bdgcnn.join(runs, arguments.output, overwrite=arguments.overwrite)
+
+
+def _prior_check(arguments: argparse.Namespace) -> None:
+    """show what networks drawn from the prior predict"""
+    from bdgcnn.training.prior_check import prior_check
+
+    prior_check(
+        bdgcnn.load_config(arguments.config, arguments.settings), arguments.output, arguments.overwrite
+    )
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -92,7 +92,7 @@ class Points(Section):
 
 class Prior(Section):
     mean: Number | Literal["learned"] | None = None
-    scale: Positive | Literal["fan_in", "learned"] | None = None
+    scale: Positive | Literal["auto", "fan_in", "learned"] | None = None
 
 
 class Model(Section):
@@ -103,15 +103,64 @@ class Model(Section):
     aggregation: Literal["max", "mean"] = "max"
     fused_width: Width = 64
     head: Several[Width] = (64,)
+    logit_variance: Annotated[Number, Field(ge=1e-3, le=1e3)] = 1.0
     prior: Prior = Prior()
     priors: Table[dict[str, Prior]] = {}
 
 
+class Dropout(Section):
+    rate: Fraction = 0.02
+
+
+class Swag(Section):
+    epochs: Count = 5
+    learning_rate: Positive = 0.05
+    rank: Annotated[Integer, Field(ge=2, le=1024)] = 20
+
+
+class Hmc(Section):
+    beta: Positive = 1.0
+    chains: Annotated[Integer, Field(ge=2, le=64)] = 2
+    warmup: Count = 60
+    samples: Annotated[Integer, Field(ge=4, le=10_000)] = 300
+
+
 class Posterior(Section):
-    method: Literal["variational", "point"] = "variational"
-    beta: Annotated[Number, Field(ge=0)] = 0.03
-    initial_sigma: Positive = 0.03
+    method: Literal["variational", "point", "dropout", "laplace", "swag", "hmc"] = "variational"
+    members: Annotated[Count, Field(le=MAX_DRAWS)] = 4
+    member: Count | None = None
+    bootstrap: bool = False
     draws: Annotated[Count, Field(le=MAX_DRAWS)] = 32
+    beta: Positive = 0.03
+    anneal: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    warm_start: Location | None = None
+    initial_sigma: Positive = 0.03
+    objective: Literal["elbo", "predictive"] = "elbo"
+    objective_draws: Annotated[Integer, Field(ge=2, le=64)] = 2
+    dropout: Dropout = Dropout()
+    swag: Swag = Swag()
+    hmc: Hmc = Hmc()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_methods_have_one_member(cls, given: Any) -> Any:
+        """So that `method: point` alone is one network."""
+        is_other = isinstance(given, dict) and given.get("method", "variational") != "variational"
+        return {"members": 1, **given} if is_other else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.member and self.member > self.members:
+            raise ValueError(f"member counts from 1 to members, which is {self.members}.")
+        if self.draws < self.members:
+            raise ValueError(f"draws must be at least members, {self.members}, or some would never be used.")
+        if self.objective == "predictive" and self.method != "variational":
+            raise ValueError("the predictive objective is for the method variational.")
+        return self
+
+    @property
+    def draws_per_step(self) -> int:
+        return self.objective_draws if self.objective == "predictive" else 1
 
 
 class Augment(Section):
@@ -161,6 +210,10 @@ class Config(Section):
     @property
     def channel_order(self) -> Channels:
         return Channels.from_mapping(self.channels)
+
+    @property
+    def titles(self) -> list[str]:
+        return [self.report.titles.get(name, name) for name in self.channels]
 
     @model_validator(mode="after")
     def _labels_are_unambiguous(self) -> Self:

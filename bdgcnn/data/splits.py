@@ -56,7 +56,9 @@ def assign_splits(event_hashes: np.ndarray, split: Split) -> np.ndarray:
 
 def digest(rows: np.ndarray) -> int:
     """Stands for a set of rows. The digests of its parts add up to its own, modulo DIGEST_RANGE."""
-    return int(mix(rows["content_hash"] ^ rows["channel"].astype(np.uint64)).sum()) % DIGEST_RANGE
+    # Weights are rounded, since the last bits of an expression can differ between machines.
+    truth = (rows["channel"].astype(np.int64), rows["weight"].astype(np.float32).astype(np.float64))
+    return int(hash_columns([rows["content_hash"], *truth], len(rows)).sum()) % DIGEST_RANGE
 
 
 class FittedEvents:

@@ -46,12 +46,15 @@ def kl_divergence(model: nn.Module) -> Tensor:
     return gaussian_kl(mean_weights(model), log_sigmas(model), *prior_vectors(model))
 
 
+def standard_noise(seed: int, index: int, size: int) -> Tensor:
+    # RandomState is the one generator whose stream NumPy promises never to change.
+    return torch.from_numpy(np.random.RandomState([seed, index]).standard_normal(size))
+
+
 def draw_weights(model: nn.Module, seed: int, index: int) -> Tensor:
     """Draw number `index` from the posterior: the same network on every device and in every job."""
     mean = mean_weights(model)
-    # RandomState is the one generator whose stream NumPy promises never to change.
-    noise = np.random.RandomState([seed, index]).standard_normal(len(mean))
-    return mean + log_sigmas(model).exp() * torch.from_numpy(noise).to(mean)
+    return mean + log_sigmas(model).exp() * standard_noise(seed, index, len(mean)).to(mean)
 
 
 @contextmanager

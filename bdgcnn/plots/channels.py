@@ -1,6 +1,7 @@
 """Figures with a panel, a row or a column for each channel."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bdgcnn.plots.style import (
@@ -18,17 +19,20 @@ from bdgcnn.stats.performance import KEPT_SHARES, Performance
 from bdgcnn.stats.roc import EFFICIENCIES
 
 
+def roc_frame(axes: Axes, title: str, background_events: int) -> float:
+    """The frame ends at one background event. Returns a rate below it, to draw in place of zero."""
+    floor = 0.7 / max(background_events, 10)
+    axes.set(title=f"{as_text(title, 20)} against the rest", yscale="log", xlim=(0, 1.02), ylim=(floor, 1))
+    axes.set(xlabel="Signal efficiency", ylabel="Background efficiency")
+    return floor / 10
+
+
 def roc_curves(result: Performance, titles: list[str]) -> Figure:
     figure, all_axes = panels(len(titles), 4, (3.5, 3.2))
     for axes, title, channel in zip(all_axes, titles, result.channels, strict=True):
-        # Below one background event the rate is not measured.
-        floor = 0.7 / max(result.events - channel.events, 10)
-        low, high, rate = (
-            np.maximum(values, floor / 10)
-            for values in (channel.band.low, channel.band.high, channel.roc.background_rate)
-        )
-        axes.set(
-            title=f"{as_text(title, 20)} against the rest", yscale="log", xlim=(0, 1.02), ylim=(floor, 1)
+        lowest = roc_frame(axes, title, result.events - channel.events)
+        low, high, rate = np.maximum(
+            [channel.band.low, channel.band.high, channel.roc.background_rate], lowest
         )
         axes.fill_between(EFFICIENCIES, low, high, color=BLUE, alpha=0.3, lw=0, label="68% of single draws")
         axes.plot(EFFICIENCIES, rate, color=BLUE, label="posterior mean")
@@ -37,7 +41,6 @@ def roc_curves(result: Performance, titles: list[str]) -> Figure:
         axes.text(
             0.05, 0.94, f"AUC {with_error(*channel.roc.auc)}", transform=axes.transAxes, va="top", size=11
         )
-        axes.set(xlabel="Signal efficiency", ylabel="Background efficiency")
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 

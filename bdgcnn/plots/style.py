@@ -11,7 +11,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-BLUE, ORANGE, RED, GREY = "#3f90da", "#ffa90e", "#bd1f01", "#94a4a2"  # distinct with colour blindness too
+# Distinct for readers with colour blindness too.
+PALETTE = ("#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6", "#a96b59", "#e76300", "#b9ac70")
+BLUE, ORANGE, RED, GREY = PALETTE[:4]
 
 _SETTINGS: dict[Any, Any] = {
     "font.size": 12,

@@ -4,10 +4,21 @@ from torch import nn
 
 from bdgcnn.config.schema import Posterior as Settings
 from bdgcnn.posterior.base import Posterior
+from bdgcnn.posterior.dropout import Dropout
+from bdgcnn.posterior.hmc import Hmc
+from bdgcnn.posterior.laplace import Laplace
 from bdgcnn.posterior.point import Point
+from bdgcnn.posterior.swag import Swag
 from bdgcnn.posterior.variational import Variational
 
-METHODS: dict[str, type[Posterior]] = {"variational": Variational, "point": Point}
+METHODS: dict[str, type[Posterior]] = {
+    "variational": Variational,
+    "point": Point,
+    "dropout": Dropout,
+    "laplace": Laplace,
+    "swag": Swag,
+    "hmc": Hmc,
+}
 
 
 def make_posterior(network: nn.Module, settings: Settings) -> Posterior:

@@ -3,18 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bdgcnn.config.schema import Posterior as Settings
+from bdgcnn.posterior.problem import Problem
 
 
 @dataclass(frozen=True)
 class Fitting:
     """The tensors that an optimiser moves, and the step that gives them gradients.
 
-    `step` returns the weights [1, ·] for one batch, and the prior's penalty in nats, summed over weights.
+    `step` returns the weights [draws, ·] for one batch, and the prior's penalty in nats, summed over weights.
     """
 
     step: Callable[[torch.Generator], tuple[Tensor, Tensor]]
@@ -36,9 +38,16 @@ class Posterior(nn.Module, ABC):
         super().__init__()
         self.network, self.settings = network, settings
 
+    def check_can_train(self) -> None:
+        """Raise InputError now, if `finish` would lack something after the epochs."""
+
     @abstractmethod
     def start_fitting(self) -> Fitting:
         """Call it once the posterior is on its device."""
+
+    def finish(self, problem: Problem, seed: int) -> dict[str, Any]:
+        """Whatever the method does after the epochs. Returns its diagnostics."""
+        return {}
 
     @abstractmethod
     def draw(self, seed: int, index: int) -> Tensor:

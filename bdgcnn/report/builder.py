@@ -40,10 +40,10 @@ class Report:
         self.scorer, self.config, self.sources, self.subject = scorer, config, sources, subject
         self.tally, self.left_out = Tally(), 0
         self._board = Scoreboard(scorer.conformal, scorer.alpha, scorer.draws, len(config.data.observers))
-        self._ranges = scorer.run.classifier.range_check()
+        self._ranges = scorer.run.inputs.range_check()
         self._displays: list[Display] = []
         self._shown = _display_columns(config)
-        self._titles = [config.report.titles.get(name, name) for name in config.channels]
+        self._titles = config.titles
 
     def add(self, sample: Sample, chosen: np.ndarray) -> None:
         for batch, predictions in self.scorer.score(sample, chosen):
@@ -124,7 +124,7 @@ class Report:
             "conformal": partial(channels.conformal_sets, result, self._titles),
             "uncertainty": partial(channels.uncertainty_parts, result, self._titles),
             "events": partial(event_displays, self._displays, self._titles, labels),
-            "training": partial(training_curves, self.scorer.run.history),
+            "training": partial(training_curves, [member.history for member in self.scorer.run.members]),
         }
         if self.config.data.observers:
             makers["observers"] = partial(binned_results, result, self._titles, self.config.data.observers)

@@ -1,7 +1,6 @@
 """A trained model, in memory and as a folder."""
 
-from bdgcnn.run.classifier import Classifier
 from bdgcnn.run.folder import load
 from bdgcnn.run.trained import Run
 
-__all__ = ["Classifier", "Run", "load"]
+__all__ = ["Run", "load"]

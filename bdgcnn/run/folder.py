@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +15,26 @@ from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.splits import FittedEvents
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path, to_json
-from bdgcnn.posterior import make_posterior
-from bdgcnn.run.classifier import Classifier
-from bdgcnn.run.network import build_network, named_layers, pick_device
+from bdgcnn.run.inputs import Inputs
+from bdgcnn.run.members import Member
+from bdgcnn.run.network import layer_priors, pick_device
 from bdgcnn.run.trained import Run
 from bdgcnn.stats.conformal import Calibration, Conformal
 from bdgcnn.version import __version__
 
 RUN_FORMAT = 1
 RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "config.yaml")
-_DECIDING_KEYS = ("seed", "channels", "points", "event_features", "model", "posterior")
+_MEMBER_KEYS = ("seed", "model", "posterior")
 
 
 def save(run: Run, folder: Path) -> str:
     """Write the run's files into `folder`, and return its model hash."""
-    classifier, config = run.classifier, run.config
-    state = {name: tensor.cpu().clone() for name, tensor in classifier.posterior.state_dict().items()}
+    config = run.config
+    state = {
+        f"member{number}.{name}": tensor.cpu().clone()
+        for number, member in enumerate(run.members, 1)
+        for name, tensor in member.posterior.state_dict().items()
+    }
     model = safetensors.torch.save(state)
     events = safetensors.numpy.save(
         {
@@ -48,12 +52,9 @@ def save(run: Run, folder: Path) -> str:
         "thresholds": dict(
             zip(run.channels.names, conformal.thresholds(config.conformal.alpha), strict=True)
         ),
-        "layer_priors": {
-            name: {"mean": layer.prior_mean.item(), "scale": layer.prior_log_scale.exp().item()}
-            for name, layer in named_layers(classifier.network, config).items()
-        },
+        "members": [_describe(member) for member in run.members],
         "sample": run.sample,
-        "scaling": {"points": asdict(classifier.point_scaling), "events": asdict(classifier.event_scaling)},
+        "scaling": {"points": asdict(run.inputs.point_scaling), "events": asdict(run.inputs.event_scaling)},
         "config": config.model_dump(mode="json"),
     }
     model_hash = _hash(json.loads(to_json(description)), model, events)
@@ -65,11 +66,29 @@ def save(run: Run, folder: Path) -> str:
     return model_hash
 
 
+def _describe(member: Member) -> dict[str, Any]:
+    own = member.config.model_dump(mode="json", include=set(_MEMBER_KEYS))
+    return {
+        **own,
+        "share": member.share,
+        "temperature": member.temperature,
+        "diagnostics": member.diagnostics,
+        "layer_priors": layer_priors(member.network, member.config),
+    }
+
+
 def _hash(description: dict[str, Any], model: bytes, events: bytes) -> str:
     # From the stored JSON and not from a Config, so that keys added in later releases leave it alone.
-    deciding = [description["config"][key] for key in _DECIDING_KEYS]
+    deciding = [description["config"][key] for key in ("channels", "points", "event_features")]
+    deciding += [
+        [member[key] for key in (*_MEMBER_KEYS, "share", "temperature")] for member in description["members"]
+    ]
     text = json.dumps([deciding, description["temperature"], description["scaling"]])
     return hashlib.sha256(text.encode() + model + events).hexdigest()
+
+
+def _group(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
 
 
 def load(run: str | Path, device: str = "auto") -> Run:
@@ -96,26 +115,30 @@ def load(run: str | Path, device: str = "auto") -> Run:
         raise InputError(f"The run {folder} is damaged or was edited ({error}). Copy it again.") from None
 
     config = validate(description["config"], str(folder / "run.json"))
-    network = build_network(config, config.seed)
-    posterior = make_posterior(network, config.posterior)
-    posterior.load_state_dict(safetensors.torch.load(model))
+    state, members = safetensors.torch.load(model), []
+    for number, stored in enumerate(description["members"], 1):
+        own = validate(
+            description["config"] | {key: stored[key] for key in _MEMBER_KEYS}, str(folder / "run.json")
+        )
+        member = Member.untrained(own, target)
+        member.posterior.load_state_dict(_group(state, f"member{number}."))
+        records = [record for record in epochs if record["member"] == number]
+        records = [{key: value for key, value in record.items() if key != "member"} for record in records]
+        facts = {key: stored[key] for key in ("share", "temperature", "diagnostics")}
+        members.append(replace(member, history=records, **facts))
     point_scaling, event_scaling = (
         Scaling(**{key: np.array(values, np.float32) for key, values in description["scaling"][kind].items()})
         for kind in ("points", "events")
     )
     arrays = safetensors.numpy.load(events)
-
-    def group(prefix: str) -> dict[str, np.ndarray]:
-        return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
-
     return Run(
         folder=folder,
-        classifier=Classifier(config, network, posterior.to(target), point_scaling, event_scaling),
+        inputs=Inputs(config, point_scaling, event_scaling),
+        members=tuple(members),
         temperature=description["temperature"],
-        calibration=Calibration(**group("calibration.")),
-        fitted_events=FittedEvents(**group("fitted.")),
+        calibration=Calibration(**_group(arrays, "calibration.")),
+        fitted_events=FittedEvents(**_group(arrays, "fitted.")),
         class_priors=description["class_priors"],
         sample=description["sample"],
-        history=epochs,
         model_hash=description["model_hash"],
     )

@@ -23,18 +23,32 @@ def build_network(config: Config, seed: int) -> BayesianDGCNN:
             len(config.channels),
             event_features=len(config.event_features),
             initial_sigma=config.posterior.initial_sigma,
-            **spec.model_dump(exclude={"prior", "priors"}),
+            **spec.model_dump(exclude={"prior", "priors", "logit_variance"}),
         )
-    layers = named_layers(network, config)
+    set_priors(network, config, gain=1.0)
+    return network
+
+
+def set_priors(network: BayesianDGCNN, config: Config, gain: float) -> None:
+    """The config's priors. A scale that is "auto", or not given, is gain/√inputs."""
+    spec, layers = config.model, named_layers(network, config)
     for pattern in spec.priors:
         if not any(fnmatchcase(name, pattern) for name in layers):
             raise InputError(f"model.priors: no layer is called {pattern!r}. They are {', '.join(layers)}.")
     for name, layer in layers.items():
-        settings: dict[str, Any] = {}
+        settings: dict[str, Any] = {"scale": "auto"}
         for prior in (spec.prior, *(prior for key, prior in spec.priors.items() if fnmatchcase(name, key))):
             settings |= prior.model_dump(exclude_none=True)
+        if settings["scale"] == "auto":
+            settings["scale"] = gain * layer.in_features**-0.5
         layer.set_prior(GaussianPrior(**settings))
-    return network
+
+
+def layer_priors(network: BayesianDGCNN, config: Config) -> dict[str, dict[str, float]]:
+    return {
+        name: {"mean": layer.prior_mean.item(), "scale": layer.prior_log_scale.exp().item()}
+        for name, layer in named_layers(network, config).items()
+    }
 
 
 def named_layers(network: torch.nn.Module, config: Config) -> dict[str, BayesianLinear]:

@@ -1,6 +1,7 @@
 """A finished run, and scoring events with it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,8 @@ from bdgcnn.data.sample import Sample
 from bdgcnn.data.splits import FittedEvents
 from bdgcnn.errors import InputError
 from bdgcnn.progress import log
-from bdgcnn.run.classifier import Classifier, batches
+from bdgcnn.run.inputs import Inputs, batches
+from bdgcnn.run.members import Draws, Member
 from bdgcnn.stats.conformal import Calibration, Conformal
 from bdgcnn.stats.predictions import Predictions, softmax
 
@@ -27,27 +29,47 @@ class Run:
     Attributes:
         class_priors: each channel's share of the training weight, which the probabilities assume.
         sample: how many events each split had, and what became of the others.
-        history: one entry for each epoch.
         model_hash: covers everything that decides a prediction.
     """
 
     folder: Path
-    classifier: Classifier
+    inputs: Inputs
+    members: tuple[Member, ...]
     temperature: float
     calibration: Calibration
     fitted_events: FittedEvents
     class_priors: dict[str, float]
     sample: dict[str, Any]
-    history: list[dict[str, Any]]
     model_hash: str
 
     @property
     def config(self) -> Config:
-        return self.classifier.config
+        return self.inputs.config
 
     @property
     def channels(self) -> Channels:
         return self.config.channel_order
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One entry for each epoch of each member."""
+        return [
+            {"member": n, **record} for n, member in enumerate(self.members, 1) for record in member.history
+        ]
+
+    @property
+    def description(self) -> str:
+        """The posterior in a few words."""
+        specs = [member.config.posterior for member in self.members]
+        kinds = Counter((spec.method, spec.hmc.beta if spec.method == "hmc" else spec.beta) for spec in specs)
+        return " + ".join(
+            f"{count} × {method} (β = {beta:g}{', tempered' * (beta < 1 and method != 'point')})"
+            for (method, beta), count in kinds.items()
+        )
+
+    def was_fitted_on(self, rows: np.ndarray, read_with: Config) -> np.ndarray:
+        ids = self.config.data.event_id
+        return self.fitted_events.contains(rows, same_ids=bool(ids) and read_with.data.event_id == ids)
 
 
 class Scorer:
@@ -61,7 +83,7 @@ class Scorer:
             raise InputError(f"--draws must be from 1 to {MAX_DRAWS}, not {draws}.")
         if not 0 < self.alpha < 1:
             raise InputError(f"--alpha must lie between 0 and 1, not {alpha}. For 95% sets it is 0.05.")
-        self.weights = run.classifier.posterior.draws(run.config.seed, self.draws)
+        self.networks = Draws(run.members, self.draws)
         self.conformal = Conformal(run.calibration, len(run.channels), self.draws)
         self.warnings = [
             f"The channel {name} is in every set: it has {count:.0f} effective calibration events, and "
@@ -80,7 +102,10 @@ class Scorer:
     def score(self, sample: Sample, chosen: np.ndarray) -> Iterator[tuple[Sample, Predictions]]:
         """The chosen rows in order, batch by batch."""
         for batch in batches(sample, chosen, self.draws):
-            yield batch, probabilities(self.run.classifier.logits(batch, self.weights), self.run.temperature)
+            yield (
+                batch,
+                probabilities(self.networks.logits(self.run.inputs.clouds(batch)), self.run.temperature),
+            )
 
 
 def probabilities(logits: np.ndarray, temperature: float) -> Predictions:

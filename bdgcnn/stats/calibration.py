@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 
 from bdgcnn.stats.predictions import softmax
 from bdgcnn.stats.weighted import effective_count, efficiency, weighted_mean
@@ -25,10 +25,19 @@ class Reliability:
     ece: float
 
 
+def _bins(probability: np.ndarray) -> np.ndarray:
+    return np.minimum((probability * BINS).astype(np.int8), BINS - 1)
+
+
+def calibration_error(probability: np.ndarray, happened: np.ndarray, weights: np.ndarray) -> float:
+    """The ECE: the weighted mean of |observed − stated| over 15 equal bins."""
+    return float(
+        np.abs(np.bincount(_bins(probability), (happened - probability) * weights)).sum() / weights.sum()
+    )
+
+
 def reliability(probability: np.ndarray, happened: np.ndarray, weights: np.ndarray) -> Reliability:
-    """In 15 equal bins. The ECE is the weighted mean of |observed − stated|."""
-    bins = np.minimum((probability * BINS).astype(np.int8), BINS - 1)
-    gaps = np.bincount(bins, (happened - probability) * weights, BINS)
+    bins = _bins(probability)
     points = [
         (
             weighted_mean(probability[inside], weights[inside]).value,
@@ -38,7 +47,7 @@ def reliability(probability: np.ndarray, happened: np.ndarray, weights: np.ndarr
         if weights[inside].sum() > 0
     ]
     stated, observed, error = np.reshape(points, (-1, 3)).T
-    return Reliability(stated, observed, error, float(np.abs(gaps).sum() / weights.sum()))
+    return Reliability(stated, observed, error, calibration_error(probability, happened, weights))
 
 
 def negative_log(probability: np.ndarray) -> np.ndarray:
@@ -47,8 +56,28 @@ def negative_log(probability: np.ndarray) -> np.ndarray:
 
 def tempered_nll(logits: np.ndarray, channels: np.ndarray, weights: np.ndarray, temperature: float) -> float:
     """The NLL of the mean over draws of softmax(logits[draw, event] / temperature)."""
-    nll = negative_log(softmax(logits / temperature).mean(axis=0)[np.arange(len(channels)), channels])
+    return _capped_nll(
+        softmax(logits / temperature).mean(axis=0)[np.arange(len(channels)), channels], weights
+    )
+
+
+def _capped_nll(true_probability: np.ndarray, weights: np.ndarray) -> float:
+    nll = negative_log(true_probability)
     return weighted_mean(np.where(weights < 0, np.minimum(nll, NEGATIVE_WEIGHT_NLL_CAP), nll), weights).value
+
+
+def fit_mixture(true_probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The shares of models that minimise the NLL, from `true_probabilities[model, event]`.
+
+    One imaginary event for each model keeps a small sample from putting everything on one of them.
+    """
+    count = effective_count(weights)
+
+    def cost(logits: np.ndarray) -> float:
+        shares = softmax(logits)
+        return count * _capped_nll(shares @ true_probabilities, weights) + negative_log(shares).sum()
+
+    return softmax(minimize(cost, np.zeros(len(true_probabilities)), method="L-BFGS-B").x)
 
 
 def fit_temperature(logits: np.ndarray, channels: np.ndarray, weights: np.ndarray) -> float:

@@ -122,6 +122,10 @@ class Scoreboard:
     def events(self) -> np.ndarray:
         return np.frombuffer(self._stored, self._type)
 
+    def keep(self, chosen: np.ndarray) -> None:
+        """Forget the other events, except in the ROC bands."""
+        self._stored = bytearray(self.events[chosen].tobytes())
+
     def performance(self, efficiencies: Sequence[float]) -> Performance:
         """The weights' total must be positive."""
         events = self.events

@@ -44,3 +44,8 @@ class Predictions:
     def mutual_information(self) -> np.ndarray:
         """The epistemic part of the uncertainty: the total less the draws' mean entropy."""
         return np.maximum(entropy(self.mean) - entropy(self.draws).mean(axis=0), 0).astype(np.float32)
+
+
+def spread_ratio(values: np.ndarray) -> float:
+    """For `values[training, draw, ...]`: the RMS spread over draws, over that of the trainings' means."""
+    return float(np.sqrt(values.var(axis=1).mean() / values.mean(axis=1).var(axis=0, ddof=1).mean()))

@@ -37,7 +37,7 @@ def roc(probability: np.ndarray, is_signal: np.ndarray, weights: np.ndarray, tar
     signal, background = (np.bincount(rank, weights * side, len(values)) for side in (is_signal, ~is_signal))
     if not (signal.sum() > 0 and background.sum() > 0):
         return Roc(np.full(len(EFFICIENCIES), math.nan), UNKNOWN, [])
-    auc = _area(signal, background)
+    auc = area(signal, background)
     variance = 0.0
     for side, own, beats in (
         (is_signal, signal, 1 - _share_above(background)),
@@ -58,7 +58,8 @@ def _share_above(weights: np.ndarray) -> np.ndarray:
     return (np.cumsum(weights) - weights / 2) / weights.sum()
 
 
-def _area(signal: np.ndarray, background: np.ndarray) -> float:
+def area(signal: np.ndarray, background: np.ndarray) -> float:
+    """The AUC from weights in order of falling score."""
     return float((background * _share_above(signal)).sum() / background.sum())
 
 
@@ -103,4 +104,4 @@ class DrawHistograms:
             unknown = np.full(len(EFFICIENCIES), math.nan)
             return RocBand(unknown, unknown, math.nan)
         low, high = np.quantile([_curve(*draw) for draw in sums], [0.16, 0.84], axis=0)
-        return RocBand(low, high, float(np.std([_area(*draw) for draw in sums])))
+        return RocBand(low, high, float(np.std([area(*draw) for draw in sums])))

@@ -11,7 +11,7 @@ from bdgcnn.data.cache import cached_sample
 from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.sources import Source
-from bdgcnn.data.splits import SPLITS, FittedEvents, assign_splits, digest
+from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, FittedEvents, assign_splits, digest
 from bdgcnn.errors import InputError
 from bdgcnn.progress import log
 
@@ -37,7 +37,7 @@ class Dataset:
         tally.log("Events")
         which = assign_splits(sample.rows["event_hash"], config.data.split)
         train, validation, calibration, test = (np.flatnonzero(which == at) for at in range(len(SPLITS)))
-        dataset = cls(sample, tally, train, _at_most(validation, MOST_VALIDATION_EVENTS), calibration, test)
+        dataset = cls(sample, tally, train, at_most(validation, MOST_VALIDATION_EVENTS), calibration, test)
         log.info("Splits: %s", ", ".join(f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS))
         dataset._check(config)
         return dataset
@@ -69,22 +69,26 @@ class Dataset:
     def scalings(self) -> tuple[Scaling, Scaling]:
         """For the point columns and for the event features, from training events alone."""
         count = max(1, int(MOST_POINTS_FOR_SCALING / self.sample.rows["size"].mean()))
-        part = self.sample.take(_at_most(self.train, count))
+        part = self.sample.take(at_most(self.train, count))
         return Scaling.fit(part.points), Scaling.fit(part.rows["event_features"])
 
     def fitted_events(self) -> FittedEvents:
         fitted, rows = np.concatenate([self.train, self.validation, self.calibration]), self.sample.rows
         return FittedEvents.of(rows["content_hash"][fitted], rows["event_hash"][fitted])
 
+    def _digest(self, positions: np.ndarray) -> int:
+        parts = np.array_split(positions, 1 + len(positions) // 65_536)
+        return sum(digest(self.sample.rows[part]) for part in parts) % DIGEST_RANGE
+
     def summary(self) -> dict[str, Any]:
         return {
             "splits": {name: len(getattr(self, name)) for name in SPLITS},
-            "test_digest": digest(self.sample.rows[self.test]),
+            "digests": {name: self._digest(getattr(self, name)) for name in SPLITS},
             **self.tally.as_dict(),
         }
 
 
-def _at_most(positions: np.ndarray, count: int) -> np.ndarray:
+def at_most(positions: np.ndarray, count: int) -> np.ndarray:
     if len(positions) <= count:
         return positions
     return np.sort(np.random.default_rng(0).choice(positions, count, replace=False))

@@ -1,56 +1,62 @@
-"""The whole of `train`: check, preprocess, fit, calibrate, save and report."""
+"""The whole of `train`: check, preprocess, fit each member, and finish the run."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
 from bdgcnn.config import Config, load_config
 from bdgcnn.cores import granted_cores
 from bdgcnn.data.sources import Source, find_sources
-from bdgcnn.outputs import check_free, check_writable, local_path, staged_folder
-from bdgcnn.posterior import make_posterior
+from bdgcnn.errors import InputError
+from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.progress import log
-from bdgcnn.report import REPORT_FILES, Report
-from bdgcnn.run.classifier import Classifier, batches
-from bdgcnn.run.folder import RUN_FILES, save
-from bdgcnn.run.network import build_network, pick_device
-from bdgcnn.run.trained import Run, Scorer, probabilities
-from bdgcnn.stats.calibration import fit_temperature
-from bdgcnn.stats.conformal import Calibration
+from bdgcnn.run import Run, load
+from bdgcnn.run.inputs import Inputs
+from bdgcnn.run.members import Member, member_seed
+from bdgcnn.run.network import pick_device, set_priors
+from bdgcnn.training.calibration import check_run_folder, finish_run
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.loop import Trainer, validation_logits
+from bdgcnn.training.joining import check_same_sample
+from bdgcnn.training.loop import Trainer
+from bdgcnn.training.priors import default_gain
 
 
 def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = False) -> Run:
     """Train, calibrate and report into the config's `output`. `config` is a YAML file or a mapping."""
     config = load_config(config)
-    folder, owned = local_path(config.output), (*RUN_FILES, *REPORT_FILES)
-    check_writable(folder)
-    check_free([folder / name for name in owned], overwrite)
+    check_run_folder(config.output, overwrite)
     sources = find_sources(config.data.files)
-    config = _with_sources(config, sources)
-    network, device = build_network(config, config.seed), pick_device(config.training.device)
-    posterior = make_posterior(network, config.posterior).to(device)
+    config, spec = _with_sources(config, sources), config.posterior
+    device = pick_device(config.training.device)
+    numbers = [spec.member] if spec.member else range(1, spec.members + 1)
+    # A member's config does not say which job trained it, so a joined run equals one trained in one job.
+    whole = config.replace(posterior=spec.replace(member=None))
+    members = {n: Member.untrained(whole.replace(seed=member_seed(config.seed, n)), device) for n in numbers}
+    members[numbers[0]].posterior.check_can_train()
+    earlier = load(spec.warm_start, "cpu") if spec.warm_start else None
     dataset = Dataset.prepare(config, sources)
+    inputs = Inputs(config, *dataset.scalings())
+    if earlier:
+        check_same_sample(earlier, config, dataset, "posterior.warm_start")
+        for number, member in members.items():
+            _start_from(earlier.members[(number - 1) % len(earlier.members)], member)
 
-    classifier = Classifier(config, network, posterior, *dataset.scalings())
+    gain, trained = default_gain(inputs, dataset), []
     log.info(
         "Training a %s posterior on %s with %d core(s), beta = %g",
-        config.posterior.method, device, granted_cores(), config.posterior.beta,
-    )  # fmt: skip
-    run = calibrate(classifier, dataset, Trainer(classifier, dataset).fit())
-    # The model is safe on disk before the report is begun.
-    with staged_folder(folder, owned, overwrite) as stage:
-        run = dataclasses.replace(run, model_hash=save(run, stage))
-
-    report = Report(Scorer(run), run.config, sources, "The run's test split.")
-    report.tally.add(dataset.tally)
-    report.add(dataset.sample, dataset.test)
-    report.write(folder, overwrite)
-    return run
+        spec.method,
+        device,
+        granted_cores(),
+        spec.beta,
+    )
+    for number, member in members.items():
+        if spec.members > 1:
+            log.info("Member %d of %d", number, spec.members)
+        set_priors(member.network, config, gain)
+        trained.append(Trainer(member, inputs, dataset).fit())
+    return finish_run(trained, inputs, dataset, sources, overwrite)
 
 
 def _with_sources(config: Config, sources: Sequence[Source]) -> Config:
@@ -59,25 +65,10 @@ def _with_sources(config: Config, sources: Sequence[Source]) -> Config:
     return config.replace(data=config.data.replace(files=files))
 
 
-def calibrate(classifier: Classifier, dataset: Dataset, history: list[dict[str, Any]]) -> Run:
-    """Fit the temperature on the validation split, then score the calibration split."""
-    config = classifier.config
-    draws = config.posterior.draws
-    temperature = fit_temperature(*validation_logits(classifier, dataset, draws))
-    log.info("Temperature %.3f", temperature)
-    weights, true = classifier.posterior.draws(config.seed, draws), [np.zeros((draws, 0), np.float32)]
-    for batch in batches(dataset.sample, dataset.calibration, draws):
-        predictions = probabilities(classifier.logits(batch, weights), temperature)
-        true.append(predictions.draws[:, np.arange(len(batch)), batch.rows["channel"]])
-    rows = dataset.sample.rows[dataset.calibration]
-    return Run(
-        folder=local_path(config.output),
-        classifier=classifier,
-        temperature=temperature,
-        calibration=Calibration(np.concatenate(true, axis=1), rows["channel"], rows["weight"]),
-        fitted_events=dataset.fitted_events(),
-        class_priors=dataset.class_priors(config),
-        sample=dataset.summary(),
-        history=history,
-        model_hash="",
-    )
+@torch.no_grad()
+def _start_from(earlier: Member, member: Member) -> None:
+    theirs, ours = bayesian_layers(earlier.network), bayesian_layers(member.network)
+    if [layer.mean.shape for layer in theirs] != [layer.mean.shape for layer in ours]:
+        raise InputError("posterior.warm_start: that run's layers have other sizes. Use the same `model`.")
+    for source, layer in zip(theirs, ours, strict=True):
+        layer.mean.copy_(source.mean)

@@ -34,9 +34,7 @@ def train_peer(arguments: argparse.Namespace, epochs: int) -> dict[str, float]:
     from bdgcnn.data.augment import Augmenter
     from bdgcnn.data.sample import Sample
     from bdgcnn.data.sources import find_sources
-    from bdgcnn.posterior import make_posterior
-    from bdgcnn.run import Classifier
-    from bdgcnn.run.network import build_network
+    from bdgcnn.run.inputs import Inputs
     from bdgcnn.stats.calibration import fit_temperature, negative_log
     from bdgcnn.stats.predictions import softmax
     from bdgcnn.stats.weighted import efficiency, weighted_mean
@@ -45,8 +43,8 @@ def train_peer(arguments: argparse.Namespace, epochs: int) -> dict[str, float]:
 
     settings = [*arguments.settings, f"output={arguments.output / 'peer'}", f"points.max={PADDED_TO}"]
     config = bdgcnn.load_config(arguments.config, settings)
-    dataset, ours = Dataset.prepare(config, find_sources(config.data.files)), build_network(config, 0)
-    scaled = Classifier(config, ours, make_posterior(ours, config.posterior), *dataset.scalings()).clouds
+    dataset = Dataset.prepare(config, find_sources(config.data.files))
+    scaled = Inputs(config, *dataset.scalings()).clouds
     torch.manual_seed(config.seed)
     peer, augment, random = ParticleNetLite(config), Augmenter(config), np.random.default_rng(config.seed)
     optimiser = torch.optim.AdamW(peer.parameters())

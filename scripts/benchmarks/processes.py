@@ -49,6 +49,6 @@ def command(*arguments: object) -> tuple[float, float]:
 
 def train_briefly(arguments: argparse.Namespace, run: Path, *settings: str) -> tuple[float, float]:
     """Speed does not depend on how well a network is trained, so one epoch serves."""
-    own = [f"output={run}", "training.epochs=1", "posterior.draws=2", f"training.device={arguments.device}"]
+    own = [f"output={run}", "training.epochs=1", "posterior.draws=4", f"training.device={arguments.device}"]
     options = [f"--set={setting}" for setting in (*arguments.settings, *own, *settings)]
     return command("train", "--config", arguments.config, *options)

@@ -39,13 +39,13 @@ def calls_per_second(call: Callable[[], object], device: str) -> float:
 
 
 def scored_events(run: Path, file: str) -> tuple[Any, Any]:
-    """The run's classifier, and the file's usable events."""
+    """The run, and the file's usable events."""
     import bdgcnn
     from bdgcnn.data.cache import cached_sample
     from bdgcnn.data.sources import given_sources
 
-    classifier = bdgcnn.load(run, "cpu").classifier
-    return classifier, cached_sample(classifier.config, given_sources(file))[0]
+    loaded = bdgcnn.load(run, "cpu")
+    return loaded, cached_sample(loaded.config, given_sources(file))[0]
 
 
 def time_peer(kind: str, bayesian: bool, run: Path, file: str, device: str) -> list[tuple[float, int]]:
@@ -55,8 +55,8 @@ def time_peer(kind: str, bayesian: bool, run: Path, file: str, device: str) -> l
 
     from benchmarks import peers
 
-    classifier, sample = scored_events(run, file)
-    peer = getattr(peers, kind)(classifier.config)
+    loaded, sample = scored_events(run, file)
+    peer = getattr(peers, kind)(loaded.config)
     peer = (peer.made_bayesian() if bayesian else peer).to(device)
     optimiser = torch.optim.Adam(peer.parameters())
 
@@ -75,7 +75,7 @@ def time_peer(kind: str, bayesian: bool, run: Path, file: str, device: str) -> l
         prepared = []
         for first in range(0, min(len(sample) - size, 64 * size), size):
             batch = sample.take(np.arange(first, first + size))
-            inputs = peer.inputs(classifier.clouds(batch).to(torch.device(device)))
+            inputs = peer.inputs(loaded.inputs.clouds(batch).to(torch.device(device)))
             prepared.append((inputs, torch.tensor(batch.rows["channel"].tolist(), device=device)))
         for found, call in zip(rates, (train, forward), strict=True):
             found.append((size * calls_per_second(partial(call, cycle(prepared)), device), size))
@@ -86,8 +86,8 @@ def ceiling(run: Path, file: str, device: str) -> tuple[float, float, int, str]:
     """sgemm's FLOP/s, our matrix products' FLOP for one event and draw, the events, and the hardware."""
     import torch
 
-    classifier, sample = scored_events(run, file)
-    network, points = classifier.network, sample.rows["size"].mean()
+    loaded, sample = scored_events(run, file)
+    network, points = loaded.members[0].network, sample.rows["size"].mean()
     head = sum(layer.in_features * layer.out_features for layer in network.head)
     per_point = sum(p[:-1].numel() for name, p in network.named_parameters() if name.endswith(".mean")) - head
     matrix = torch.randn([1536 if device == "cpu" else 8192] * 2, device=device)
@@ -101,7 +101,7 @@ def ceiling(run: Path, file: str, device: str) -> tuple[float, float, int, str]:
 
 def time_bdgcnn(arguments: argparse.Namespace, run: Path, draws: int) -> tuple[float, float]:
     """Training events a second over whole epochs, validation included; and the seconds for `predict`."""
-    train_briefly(arguments, run, "training.epochs=4")
+    train_briefly(arguments, run, "training.epochs=2")
     events = json.loads((run / "run.json").read_text())["sample"]["splits"]["train"]
     epoch = statistics.median(record["seconds"] for record in json.loads((run / "history.json").read_text()))
     options = ["--output", run / "out", "--draws", draws, "--device", arguments.device]

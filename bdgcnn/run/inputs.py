@@ -1,4 +1,4 @@
-"""From preprocessed rows to logits."""
+"""From preprocessed rows to what a network takes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,28 +9,17 @@ import torch
 from bdgcnn.config import Config
 from bdgcnn.data.sample import Sample
 from bdgcnn.data.scaling import RangeCheck, Scaling
-from bdgcnn.errors import JobError
-from bdgcnn.nn import BayesianDGCNN, Clouds
-from bdgcnn.posterior import Posterior
-from bdgcnn.run.network import torch_settings
+from bdgcnn.nn import Clouds
 
 POINTS_PER_BATCH = 131_072
 EVENT_DRAWS_PER_BATCH = 16_384
 
 
 @dataclass(frozen=True)
-class Classifier:
-    """A network with its posterior and the scaling of its inputs."""
-
+class Inputs:
     config: Config
-    network: BayesianDGCNN
-    posterior: Posterior
     point_scaling: Scaling
     event_scaling: Scaling
-
-    @property
-    def device(self) -> torch.device:
-        return self.network.fuse.mean.device
 
     def range_check(self) -> RangeCheck:
         names = (*self.config.points.columns, *self.config.event_features)
@@ -47,16 +36,6 @@ class Classifier:
         )
         x, pos, ptr, event_x = map(torch.from_numpy, arrays)
         return Clouds(x, pos, ptr, event_x, int(sizes.max()))
-
-    def logits(self, batch: Sample, draws: torch.Tensor) -> np.ndarray:
-        """[draws, rows, channels] in float64. Draws that are all one network are computed once."""
-        distinct = draws[:1] if torch.equal(draws[0], draws[-1]) and (draws == draws[0]).all() else draws
-        with torch.no_grad(), torch_settings(self.network, self.device):
-            clouds = self.clouds(batch).to(self.device)
-            logits = self.network.logits(clouds, distinct, torch.float64).cpu().numpy()
-        if not np.isfinite(logits).all():
-            raise JobError("The network's output is not finite: its training diverged.")
-        return np.broadcast_to(logits, (len(draws), *logits.shape[1:]))
 
 
 def batches(sample: Sample, chosen: np.ndarray, draws: int) -> Iterator[Sample]:

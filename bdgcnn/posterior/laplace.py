@@ -1,0 +1,92 @@
+"""A Gaussian around the point estimate, with each layer's prior precision chosen by the evidence.
+
+The curvature is the Fisher information, taken as diagonal in each layer's own basis: the eigenvectors of
+its gradient's row and column covariances.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bdgcnn.config.schema import Posterior as Settings
+from bdgcnn.nn import BayesianLinear
+from bdgcnn.nn.weights import bayesian_layers, mean_weights, standard_noise
+from bdgcnn.posterior.point import Point
+from bdgcnn.posterior.problem import Problem
+
+# Each batch gives one sample of the Fisher information; small training sets are gone through again.
+FEWEST_GRADIENTS = 200
+
+
+class _LayerGaussian(nn.Module):
+    left: Tensor
+    right: Tensor
+    std: Tensor
+
+    def __init__(self, layer: BayesianLinear) -> None:
+        super().__init__()
+        self.register_buffer("left", torch.eye(layer.in_features + 1))
+        self.register_buffer("right", torch.eye(layer.out_features))
+        self.register_buffer("std", torch.zeros_like(layer.mean))
+
+
+class Laplace(Point):
+    def __init__(self, network: nn.Module, settings: Settings) -> None:
+        super().__init__(network, settings)
+        self._parts = [_LayerGaussian(layer) for layer in bayesian_layers(network)]
+        self.gaussians = nn.ModuleList(self._parts)
+
+    def _by_layer(self, vector: Tensor) -> Iterator[tuple[_LayerGaussian, Tensor]]:
+        pieces = vector.split([part.std.numel() for part in self._parts])
+        return ((part, piece.view_as(part.std)) for part, piece in zip(self._parts, pieces, strict=True))
+
+    def _gradients(self, problem: Problem, seed: int) -> Iterator[tuple[Tensor, int]]:
+        """With targets drawn from the model, a batch's gradient has its Fisher information as covariance."""
+        weights = mean_weights(self.network).detach().requires_grad_()
+        generator, count = torch.Generator(weights.device).manual_seed(seed), 0
+        while count < FEWEST_GRADIENTS:
+            for batch in problem.epoch(count):
+                outputs = problem.outputs(batch.inputs, weights.unsqueeze(0))
+                nll = problem.nll(outputs, problem.simulate(outputs.detach(), generator))
+                yield torch.autograd.grad(nll @ batch.weights.abs().sqrt(), weights)[0], len(nll)
+                count += 1
+
+    def finish(self, problem: Problem, seed: int) -> dict[str, Any]:
+        rows = {part: torch.zeros_like(part.left) for part in self._parts}
+        columns = {part: torch.zeros_like(part.right) for part in self._parts}
+        for gradient, _ in self._gradients(problem, seed):
+            for part, matrix in self._by_layer(gradient):
+                rows[part] += matrix @ matrix.T
+                columns[part] += matrix.T @ matrix
+        for part in self._parts:
+            part.left.copy_(torch.linalg.eigh(rows[part].double()).eigenvectors)
+            part.right.copy_(torch.linalg.eigh(columns[part].double()).eigenvectors)
+
+        squares, seen = {part: torch.zeros_like(part.std) for part in self._parts}, 0
+        for gradient, events in self._gradients(problem, seed + 1):
+            seen += events
+            for part, matrix in self._by_layer(gradient):
+                squares[part] += (part.left.T @ matrix @ part.right).square()
+        with torch.no_grad():
+            for part, layer in zip(self._parts, bayesian_layers(self.network), strict=True):
+                curvature = squares[part] * (problem.events / seen / self.settings.beta)
+                precision = evidence_precision(curvature, (layer.mean - layer.prior_mean).square().sum())
+                layer.prior_log_scale.copy_(-0.5 * precision.log())
+                part.std.copy_((curvature + precision).rsqrt())
+        return {}
+
+    def draw(self, seed: int, index: int) -> Tensor:
+        mean = mean_weights(self.network)
+        noise = self._by_layer(standard_noise(seed, index, len(mean)).to(mean))
+        return mean + torch.cat([(part.left @ (part.std * z) @ part.right.T).view(-1) for part, z in noise])
+
+
+def evidence_precision(curvature: Tensor, squared_norm: Tensor) -> Tensor:
+    """MacKay's fixed point: the number of weights that the data determine, over their squared norm."""
+    precision = curvature.numel() / squared_norm
+    for _ in range(100):
+        # One such weight at least, so that a layer which the data never reach keeps a finite prior.
+        precision = (curvature / (curvature + precision)).sum().clamp(min=1) / squared_norm
+    return precision

@@ -1,0 +1,34 @@
+"""The training data as a posterior method sees it, so that a method knows nothing of taus or clouds."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """`weights` are event weights with a mean of 1 over the training set."""
+
+    inputs: Any
+    targets: Tensor
+    weights: Tensor
+
+
+class Problem(Protocol):
+    events: int
+
+    def epoch(self, index: int, augmented: bool = True) -> Iterator[Batch]:
+        """Every event once, in an order that depends on `index`."""
+
+    def outputs(self, inputs: Any, weights: Tensor) -> Tensor:
+        """[draws, events, ·] under the networks `weights[draws, ·]`."""
+
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """[events]: minus the log of the likelihood averaged over the draws."""
+
+    def simulate(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+        """Targets drawn from what the first network predicts."""
+
+    def total(self, nll: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum."""

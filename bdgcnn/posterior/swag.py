@@ -1,0 +1,58 @@
+"""SWAG: a Gaussian fitted to the iterates of SGD at a constant rate, started from the point estimate."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bdgcnn.config.schema import Posterior as Settings
+from bdgcnn.errors import JobError
+from bdgcnn.nn.weights import mean_weights, standard_noise
+from bdgcnn.posterior.point import Point
+from bdgcnn.posterior.problem import Problem
+
+
+class Swag(Point):
+    """Half the covariance is the iterates' variance, and half that of `rank` snapshots."""
+
+    std: Tensor
+    deviations: Tensor
+
+    def __init__(self, network: nn.Module, settings: Settings) -> None:
+        super().__init__(network, settings)
+        size = len(mean_weights(network))
+        self.register_buffer("std", torch.zeros(size))
+        self.register_buffer("deviations", torch.zeros(settings.swag.rank, size))
+
+    def finish(self, problem: Problem, seed: int) -> dict[str, Any]:
+        spec, fitting = self.settings.swag, self.start_fitting()
+        generator, iterate = torch.Generator(self.std.device), fitting.mean.detach()
+        start, total, squares = iterate.clone(), torch.zeros_like(iterate), torch.zeros_like(iterate)
+        steps = seen = 0
+        for epoch in range(spec.epochs):
+            for batch in problem.epoch(seed + epoch):
+                weights, penalty = fitting.step(generator)
+                nll = problem.nll(problem.outputs(batch.inputs, weights), batch.targets)
+                loss = problem.total(nll, batch.weights) / len(nll)
+                loss = loss + self.settings.beta / problem.events * penalty
+                iterate -= spec.learning_rate * torch.autograd.grad(loss, fitting.mean)[0]
+                # Measured from the start, so that the variance is not lost to rounding.
+                moved = iterate - start
+                total, squares = total + moved, squares + moved.square()
+                # Each snapshot is overwritten until its share of the steps is over.
+                self.deviations[seen * spec.rank // (spec.epochs * problem.events) :] = moved
+                steps, seen = steps + 1, seen + len(nll)
+        mean = total / steps
+        if not mean.isfinite().all():
+            raise JobError("SWAG's iterates diverged. Lower posterior.swag.learning_rate.")
+        iterate.copy_(start + mean)
+        self.deviations -= mean
+        self.std.copy_((squares / steps - mean.square()).clamp(min=0).sqrt())
+        return {}
+
+    def draw(self, seed: int, index: int) -> Tensor:
+        rank, size = self.deviations.shape
+        own, shared = standard_noise(seed, index, size + rank).to(self.std).split([size, rank])
+        spread = self.std * own + shared @ self.deviations / math.sqrt(rank - 1)
+        return mean_weights(self.network) + spread / math.sqrt(2)

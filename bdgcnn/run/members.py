@@ -1,0 +1,87 @@
+"""A run's posterior is a mixture of members, each trained on its own. One member is the simplest case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from bdgcnn.config import Config
+from bdgcnn.errors import JobError
+from bdgcnn.nn import BayesianDGCNN, Clouds
+from bdgcnn.posterior import Posterior, make_posterior
+from bdgcnn.run.network import build_network, torch_settings
+
+
+@dataclass(frozen=True)
+class Member:
+    """`config` has the member's own seed, model and posterior.
+
+    Attributes:
+        share: of the run's draws, relative to the other members'.
+        temperature: divides its logits before the run's does; not 1 only in an average of runs.
+        diagnostics: what its method reports, such as R-hat.
+    """
+
+    config: Config
+    network: BayesianDGCNN
+    posterior: Posterior
+    share: float = 1.0
+    temperature: float = 1.0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def untrained(cls, config: Config, device: torch.device) -> "Member":
+        network = build_network(config, config.seed)
+        return cls(config, network, make_posterior(network, config.posterior).to(device))
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.fuse.mean.device
+
+
+def member_seed(seed: int, number: int) -> int:
+    """The first member has the run's seed. The others' are unrelated to it, and so to the next run's."""
+    return seed if number == 1 else int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+
+
+def owners(shares: Sequence[float], count: int) -> np.ndarray:
+    """Each draw goes to the member furthest behind its share, so more draws never change earlier ones."""
+    wanted, given, chosen = np.divide(shares, sum(shares)), np.zeros(len(shares)), []
+    for draw in range(count):
+        chosen.append(int(np.argmax(wanted * (draw + 1) - given)))
+        given[chosen[-1]] += 1
+    return np.array(chosen)
+
+
+class Draws:
+    """The first `count` networks of a mixture."""
+
+    def __init__(self, members: Sequence[Member], count: int) -> None:
+        self.count, self._parts = count, []
+        owner = owners([member.share for member in members], count)
+        for index, member in enumerate(members):
+            if len(places := np.flatnonzero(owner == index)):
+                with torch_settings(member.network, member.device):
+                    weights = member.posterior.draws(member.config.seed, len(places))
+                    # A point estimate's draws are all one network, which is then computed once.
+                    self._parts.append(
+                        (member, places, weights[:1] if (weights == weights[0]).all() else weights)
+                    )
+
+    def logits(self, clouds: Clouds) -> np.ndarray:
+        """[draws, clouds, channels] in float64."""
+        first = self._parts[0][0]
+        clouds, logits = (
+            clouds.to(first.device),
+            np.empty((self.count, len(clouds), len(first.config.channels))),
+        )
+        for member, places, weights in self._parts:
+            with torch.no_grad(), torch_settings(member.network, member.device):
+                own = member.network.logits(clouds, weights, torch.float64)
+            logits[places] = own.cpu().numpy() / member.temperature
+        if not np.isfinite(logits).all():
+            raise JobError("The network's output is not finite: its training diverged.")
+        return logits

@@ -1,0 +1,52 @@
+"""Differences between models on the same events, with errors from a paired bootstrap."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bdgcnn.stats.calibration import calibration_error, negative_log
+from bdgcnn.stats.roc import area
+from bdgcnn.stats.weighted import Estimate
+
+REPLICAS = 200
+OVERALL = ("accuracy", "nll", "ece", "set_size")
+
+
+class _Figures:
+    """One model's overall figures and AUCs under any weights, from a `Scoreboard`'s events."""
+
+    def __init__(self, events: np.ndarray) -> None:
+        self.events, self.correct = events, events["predicted"] == events["channel"]
+        self.nll, self.top = negative_log(events["true_probability"]), events["mean"].max(axis=1)
+        self.ranks = [np.unique(-column, return_inverse=True)[1] for column in events["mean"].T]
+
+    def under(self, weights: np.ndarray) -> list[float]:
+        if not weights.sum() > 0:
+            return [np.nan] * (len(OVERALL) + len(self.ranks))
+        accuracy, nll, size = (
+            np.average(values, weights=weights)
+            for values in (self.correct, self.nll, self.events["set_size"])
+        )
+        figures = [accuracy, nll, calibration_error(self.top, self.correct, weights), size]
+        for channel, rank in enumerate(self.ranks):
+            own = self.events["channel"] == channel
+            signal, background = np.bincount(rank, weights * own), np.bincount(rank, weights * ~own)
+            figures.append(area(signal, background) if signal.sum() > 0 < background.sum() else np.nan)
+        return figures
+
+
+def paired_differences(models: Sequence[np.ndarray], event_hashes: np.ndarray) -> list[list[Estimate]]:
+    """For each model, less the first: OVERALL, then each channel's AUC. An event's rows stay together."""
+    figures, weights = [_Figures(events) for events in models], models[0]["weight"]
+    _, event = np.unique(event_hashes, return_inverse=True)
+    random = np.random.default_rng(0)
+
+    def differences(factors: np.ndarray | float) -> np.ndarray:
+        values = np.array([model.under(weights * factors) for model in figures])
+        return values - values[0]
+
+    replicas = [differences(random.exponential(size=event.max() + 1)[event]) for _ in range(REPLICAS)]
+    errors = np.ma.masked_invalid(replicas).std(axis=0, ddof=1).filled(np.nan)
+    return [
+        list(map(Estimate, *pair)) for pair in zip(differences(1.0).tolist(), errors.tolist(), strict=True)
+    ]

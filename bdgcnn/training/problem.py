@@ -1,0 +1,80 @@
+"""The training split as batches, with the likelihood of its labels."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdgcnn.cores import one_ahead
+from bdgcnn.data.augment import Augmenter
+from bdgcnn.data.splits import mix
+from bdgcnn.nn.clouds import Clouds, send
+from bdgcnn.posterior.problem import Batch
+from bdgcnn.run.inputs import Inputs
+from bdgcnn.run.members import Member
+from bdgcnn.stats.calibration import NEGATIVE_WEIGHT_NLL_CAP
+from bdgcnn.training.dataset import Dataset
+
+# Batches are gathered and scaled many at a time, which takes fewer calls and leaves the GIL to the training.
+POINTS_PREPARED_AT_ONCE = 200_000
+
+
+def bootstrap_weights(event_hashes: np.ndarray, seed: int) -> np.ndarray:
+    """Exponential with mean 1, which is the Bayesian bootstrap. Rows of one event get one weight."""
+    words = mix(mix(event_hashes) ^ np.uint64(seed))
+    return -np.log(((words >> np.uint64(11)) + 0.5) / 2.0**53)
+
+
+class Classification:
+    """A `bdgcnn.posterior.problem.Problem` for one member."""
+
+    def __init__(self, member: Member, inputs: Inputs, dataset: Dataset) -> None:
+        self.member, self.inputs, self.dataset, self.config = member, inputs, dataset, member.config
+        self.events, batch_size = len(dataset.train), self.config.training.batch_size
+        self.steps_per_epoch = math.ceil(self.events / batch_size)
+        self._mean_weight = dataset.sample.rows["weight"][dataset.train].mean()
+        self._together = math.ceil(
+            POINTS_PREPARED_AT_ONCE / (batch_size * dataset.sample.rows["size"].mean())
+        )
+        self._augment = Augmenter(self.config)
+
+    def epoch(self, index: int, augmented: bool = True) -> Iterator[Batch]:
+        return chain.from_iterable(one_ahead(self._prepare(index, augmented)))
+
+    def _prepare(self, index: int, augmented: bool) -> Iterator[list[Batch]]:
+        random, device = np.random.default_rng([self.config.seed, index]), self.member.device
+        # Equal parts, so that no last batch of one event gets a whole step to itself.
+        parts = np.array_split(random.permutation(self.dataset.train), self.steps_per_epoch)
+        for first in range(0, len(parts), self._together):
+            group = parts[first : first + self._together]
+            sample, sizes = self.dataset.sample.take(np.concatenate(group)), [len(part) for part in group]
+            if augmented:
+                sample = self._augment(sample, random)
+            weights = sample.rows["weight"] / self._mean_weight
+            if self.config.posterior.bootstrap:
+                weights *= bootstrap_weights(sample.rows["event_hash"], self.config.seed)
+            columns = (sample.rows["channel"].astype(np.int64), weights.astype(np.float32))
+            truth = (send(torch.from_numpy(column), device).split(sizes) for column in columns)
+            clouds = [part.to(device) for part in self.inputs.clouds(sample).split(sizes)]
+            yield list(map(Batch, clouds, *truth))
+
+    def outputs(self, inputs: Clouds, weights: Tensor) -> Tensor:
+        halved = self.config.training.precision == "bf16"
+        with torch.autocast(self.member.device.type, torch.bfloat16, enabled=halved):
+            return self.member.network.logits(inputs, weights).float()
+
+    @staticmethod
+    def nll(outputs: Tensor, targets: Tensor) -> Tensor:
+        true = outputs.log_softmax(dim=2).take_along_dim(targets.view(1, -1, 1), dim=2).squeeze(2)
+        return -true[0] if len(true) == 1 else math.log(len(true)) - true.logsumexp(dim=0)
+
+    @staticmethod
+    def simulate(outputs: Tensor, generator: torch.Generator) -> Tensor:
+        return torch.multinomial(outputs[0].softmax(dim=1), 1, generator=generator).squeeze(1)
+
+    @staticmethod
+    def total(nll: Tensor, weights: Tensor) -> Tensor:
+        return (weights * torch.where(weights < 0, nll.clamp(max=NEGATIVE_WEIGHT_NLL_CAP), nll)).sum()
