@@ -36,7 +36,7 @@ _ROW = np.dtype([("source", np.int32), ("entry", np.int64), ("slot", np.int32)])
 
 def compare(
     runs: Sequence[Run | str | Path],
-    files: Files = (),
+    files: Files | None = None,
     *,
     output: str | Path,
     draws: int | None = None,
@@ -58,7 +58,7 @@ def compare(
         raise InputError(
             f"{run.folder} and {first.folder} have different channels, or another order of them."
         )
-    sources = labelled_sources(files, with_data_settings(first.config, settings))
+    sources = labelled_sources(files, first, with_data_settings(first.config, settings))
     alpha = first.config.conformal.alpha if alpha is None else alpha
     entrants = {name: _Entrant(run, sources, settings, draws, alpha) for name, run in named.items()}
     event_hashes = _keep_common_events(list(entrants.values()))
@@ -91,9 +91,9 @@ class _Entrant:
         )
         self.board = Scoreboard(self.scorer.conformal, alpha, self.scorer.draws, observers=0)
         rows, hashes, seconds = [np.zeros(0, _ROW)], [np.zeros(0, np.uint64)], 0.0
-        ranges = run.inputs.range_check()
+        ranges = run.inputs.range_check(sources)
         for chunk in labelled_chunks(sources, config):
-            chosen = np.flatnonzero(chunk.sample.is_usable & ~run.was_fitted_on(chunk.sample.rows, config))
+            chosen = np.flatnonzero(chunk.sample.is_usable & ~run.was_fitted_on(chunk, config))
             started = time.perf_counter()
             scored = list(self.scorer.score(chunk.sample, chosen))
             seconds += time.perf_counter() - started

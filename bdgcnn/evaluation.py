@@ -1,6 +1,5 @@
 """`evaluate`: the report for labelled files."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from bdgcnn.cores import one_ahead
 from bdgcnn.data.reader import Chunk, Reader
 from bdgcnn.data.sources import Files, Source, find_sources, given_sources
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, assign_splits, digest
-from bdgcnn.data.trees import open_tree
+from bdgcnn.data.trees import RootFile, open_tree
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import check_free, check_writable, local_path
 from bdgcnn.progress import progress_bar
@@ -23,7 +22,7 @@ from bdgcnn.run.trained import Scorer
 
 def evaluate(
     run: Run | str | Path,
-    files: Files = (),
+    files: Files | None = None,
     *,
     output: str | Path,
     draws: int | None = None,
@@ -39,8 +38,8 @@ def evaluate(
     config, folder = with_data_settings(run.config, settings), local_path(output)
     check_writable(folder)
     check_free([folder / name for name in REPORT_FILES], overwrite)
-    sources = labelled_sources(files, config)
-    own_test_split, seen = not files and config == run.config, 0
+    sources = labelled_sources(files, run, config)
+    own_test_split, seen = files is None and config == run.config, 0
     report = Report(Scorer(run, draws, alpha), config, sources, "The run's test split." * own_test_split)
     for chunk in labelled_chunks(sources, config):
         rows, usable = chunk.sample.rows, chunk.sample.is_usable
@@ -48,7 +47,7 @@ def evaluate(
             wanted = assign_splits(rows["event_hash"], config.data.split) == SPLITS.index("test")
             seen += digest(rows[usable & wanted])
         else:
-            wanted = ~run.was_fitted_on(rows, config)
+            wanted = ~run.was_fitted_on(chunk, config)
             report.left_out += int((usable & ~wanted).sum())
         report.tally.add(chunk.tally)
         report.add(chunk.sample, np.flatnonzero(usable & wanted))
@@ -76,17 +75,23 @@ def labelled_chunks(sources: Sequence[Source], config: Config) -> Iterator[Chunk
                     bar.update(len(chunk.rows_per_entry))
 
 
-def labelled_sources(files: Files, config: Config) -> list[Source]:
-    """The files, or else the config's. One that `data.files` lists as one class keeps that class."""
-    if not files:
+def labelled_sources(files: Files | None, run: Run, config: Config) -> list[Source]:
+    """The files, or else the config's. A file that the run knew as one class keeps it, wherever it now is."""
+    if files is None:
         return find_sources(config.data.files)
-    sources = given_sources(files)
-    channels: dict[str, str | None] = {}
-    for group in (group for group in config.data.files if group.channel):
-        for pattern in group.files:
-            try:
-                matches = given_sources(pattern)
-            except InputError:  # the training files need not be around any more
-                matches = []
-            channels |= {os.path.realpath(str(match)): group.channel for match in matches}
-    return [Source(source.location, channels.get(os.path.realpath(str(source)))) for source in sources]
+    if config.data.files != run.config.data.files:
+        raise InputError("Name the files either as arguments or with --set data.files, not both.")
+    sources, known = given_sources(files), run.sample["files"]
+    if not any(file["channel"] for file in known):
+        return sources
+    for index, source in enumerate(sources):
+        with RootFile(source) as root:
+            channels = {file["channel"] for file in known if file["uuid"] == root.uuid}
+        if len(channels) != 1:
+            raise InputError(
+                f"{run.folder} was trained on files of one class each, and does not know {source}. In place "
+                "of FILE, give --set 'data.files=[{files: FILE, channel: NAME}]', or --set data.files=FILE "
+                "if data.label holds its labels."
+            )
+        sources[index] = Source(source.location, channels.pop())
+    return sources

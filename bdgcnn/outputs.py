@@ -74,32 +74,55 @@ def atomic_file(target: Path, overwrite: bool) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def _scratch_folder(target: Path, parent: Path) -> Iterator[Path]:
+    with writing(target):
+        stage = hidden_name(parent)
+        stage.mkdir(parents=True)
+        try:
+            yield stage
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def _publish_whole(stage: Path, target: Path) -> bool:
+    """False if `target` is there already, perhaps since a moment ago."""
+    for path in filter(Path.is_file, stage.rglob("*")):
+        _sync(path)
+    try:
+        return not target.exists() and bool(stage.rename(target))
+    except OSError:
+        if target.is_dir():
+            return False
+        raise
+
+
+@contextmanager
+def shared_folder(target: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `target`, unless another job has made the same thing first."""
+    with _scratch_folder(target, target.parent) as stage:
+        yield stage
+        _publish_whole(stage, target)
+
+
+@contextmanager
 def staged_folder(target: Path, owned: Sequence[str], overwrite: bool) -> Iterator[Path]:
     """A scratch folder whose files move into `target` once the block has ended without an error.
 
     `owned` lists every file that this kind of output can have, and nothing else in `target` is touched.
     Its first file goes first and arrives last, so that old and new files never pass for one output.
     """
-    with writing(target):
-        stage = hidden_name(target if target.is_dir() else target.parent)
-        stage.mkdir(parents=True)
-        try:
-            yield stage
-            written = [name for name in owned if (stage / name).exists()]
-            for name in written:
-                _sync(stage / name)
-            if not target.exists():
-                stage.rename(target)
-                return
-            check_free([target / name for name in owned], overwrite)
-            for name in written:
-                (target / name).parent.mkdir(exist_ok=True)
-            for name in owned:
-                (target / name).unlink(missing_ok=True)
-            for name in reversed(written):
-                shutil.move(stage / name, target / name)
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
+    with _scratch_folder(target, target if target.is_dir() else target.parent) as stage:
+        yield stage
+        if _publish_whole(stage, target):
+            return
+        check_free([target / name for name in owned], overwrite)
+        written = [name for name in owned if (stage / name).exists()]
+        for name in written:
+            (target / name).parent.mkdir(exist_ok=True)
+        for name in owned:
+            (target / name).unlink(missing_ok=True)
+        for name in reversed(written):
+            shutil.move(stage / name, target / name)
 
 
 def to_json(value: Any) -> str:

@@ -44,12 +44,19 @@ def predict(
     """
     run = run if isinstance(run, Run) else load(run)
     job = _Job(Scorer(run, draws, alpha), with_data_settings(run.config, settings), save_draws)
-    sources = given_sources(files)
+    sources = _without_own_outputs(given_sources(files), local_path(output))
     targets = output_paths(sources, local_path(output))
     waiting = [pair for pair in zip(sources, targets, strict=True) if job.is_needed(*pair, overwrite)]
     for source, target in waiting:
         job.write(source, target, overwrite)
     return targets
+
+
+def _without_own_outputs(sources: list[Source], folder: Path) -> list[Source]:
+    """When a job that writes beside its inputs starts again, *.root matches what it has finished."""
+    inputs = [source for source in sources if not source.location.endswith(".bdgcnn.root")]
+    own = {os.path.realpath(path) for path in output_paths(inputs, folder)} if inputs else set()
+    return [source for source in sources if os.path.realpath(source.location) not in own]
 
 
 def output_paths(sources: Sequence[Source], folder: Path) -> list[Path]:
@@ -97,14 +104,14 @@ class _Job:
                 )
             log.info("%s is already finished", target)
             for warning in stored["warnings"]:
-                log.warning("%s: %s", source, warning)
+                log.warning("%s", warning)
             return False
         check_writable(target.parent)
         check_free([target], overwrite)
         return True
 
     def write(self, source: Source, target: Path, overwrite: bool) -> None:
-        tally, ranges = Tally(), self.scorer.run.inputs.range_check()
+        tally, ranges = Tally(), self.scorer.run.inputs.range_check([source])
         with (
             open_tree(source, self.config.data.tree) as tree,
             atomic_file(target, overwrite) as file,
@@ -124,7 +131,7 @@ class _Job:
                 )
         tally.log(target)
         for warning in ranges.warnings():
-            log.warning("%s: %s", source, warning)
+            log.warning("%s", warning)
 
     def columns(self, chunk: Chunk) -> Columns:
         sample, channels = chunk.sample, self.scorer.run.channels.names

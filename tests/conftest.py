@@ -51,9 +51,8 @@ def run(tmp_path_factory, training_file):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes seconds, and most tests do not look."""
-    monkeypatch.setattr(
-        "bdgcnn.report.builder.save_figures", lambda folder, makers, _: dict.fromkeys(makers, "")
-    )
+    for module in ("bdgcnn.report.builder", "bdgcnn.comparison"):
+        monkeypatch.setattr(f"{module}.save_figures", lambda folder, makers, _: dict.fromkeys(makers, ""))
 
 
 @pytest.fixture

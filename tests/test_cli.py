@@ -42,7 +42,14 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPOSITORY)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site [1]")
-    quick = ["--set", "training.epochs=1", "--set", "posterior.draws=2", "--set", "points.max=16"]
+    quick = [
+        "--set",
+        "training.epochs=1",
+        "--set",
+        "posterior={members: 1, draws: 2}",
+        "--set",
+        "points.max=16",
+    ]
     python(
         "-m",
         "bdgcnn",

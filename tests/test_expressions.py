@@ -14,6 +14,7 @@ BRANCHES = {
     "s": Value(np.array([10, 30, 5], np.uint16), True),
     "c": Value(np.array([4, 50, 5], np.uint16), True),
     "phi": Value(np.array([3.0, -3.1, 1.0]), True),
+    "flag": Value(np.array([True, False, True]), True),
     "n": Value(np.array([2, 0, 1], np.int32), False),
     "id": Value(np.array([1, 2, 2**53 + 1], np.uint64), False),
     "Muon#0/a.b:c": Value(np.array([7.0, 8.0, 9.0]), False),
@@ -53,6 +54,10 @@ def value(text, define=None, branches=BRANCHES):
         ("min(s, c)", [4, 30, 5]),
         ("count(s)", [2, 0, 1]),
         ("count(s > 20)", [1, 0, 0]),
+        ("log(s - 10) > 0", [0, 1, math.nan]),
+        ("!(log(s - 10) > 0) || c == 4", [1, 0, math.nan]),
+        ("log(s - 10) > 0 && s > 6", [0, 1, 0]),
+        ("log(s - 10) > 0 || s < 6", [0, 1, 1]),
         ("delta_phi(3, -3)", 6 - 2 * math.pi),
         ("where(s > 6, clip(c, 5, 20), -1)", [5, 20, -1]),
         ("bit(s, 2)", [0, 1, 1]),
@@ -85,6 +90,8 @@ def test_definitions_use_those_above_and_can_hide_a_branch():
         ("sqr(s)", "Did you mean 'sqrt'"),
         ("where(s, 1)", "takes 3"),
         ("sum(n)", "no value for each point"),
+        ("count((s > 6) * (c > 4))", "could mean all points or those that pass"),
+        ("count(flag)", "could mean all points or those that pass"),
         ("id % 2", "would round"),
         ("n == 9007199254740993", "cannot be held exactly"),
         ("", "ends too early"),
@@ -134,7 +141,7 @@ def test_any_text_gives_a_value_or_our_error(text):
     except InputError as error:
         assert str(error)
     else:
-        assert result.dtype in (bool, np.float64)
+        assert result.dtype == np.float64
         assert result.shape in ((), (3,))
 
 

@@ -224,8 +224,22 @@ def test_a_restart_skips_only_what_the_same_model_and_settings_made(
     assert "exists" in refusal(*command)
 
 
+def test_a_restart_beside_the_inputs_ignores_its_own_outputs_and_a_chmod(run, tmp_path):
+    source = write_tree(tmp_path / "a.root", EVENTS)
+    outputs = bdgcnn.predict(
+        run, tmp_path.glob("*.root"), tmp_path, draws=2.0, settings="data.cut=energy > 9"
+    )
+    before = snapshot(tmp_path)
+    source.chmod(0o444)
+    assert (
+        bdgcnn.predict(run, tmp_path / "*.root", tmp_path, draws=2, settings=["data.cut=energy > 9"])
+        == outputs
+    )
+    assert snapshot(tmp_path) == before
+
+
 @pytest.mark.parametrize("factor", [1, 1000, 0.001])
-def test_other_units_warn_by_feature(run, tmp_path, cli, factor):
+def test_other_units_warn_by_feature(run, tmp_path, cli, factor, no_figures):
     source = write_tree(tmp_path / "a.root", EVENTS | {"hit_e": EVENTS["hit_e"] * factor})
     for command in ("predict", "evaluate"):
         status, text = cli(command, run.folder, source, "--output", tmp_path / "out")

@@ -85,7 +85,13 @@ def test_a_vector_of_vectors_can_count_its_own_taus(public_files):
 
 
 def train_shipped(name, tmp_path, *settings):
-    settings = [f"output={tmp_path / 'run'}", "training.epochs=20", "training.batch_size=16", *settings]
+    settings = [
+        f"output={tmp_path / 'run'}",
+        "training.epochs=20",
+        "posterior.members=1",
+        "training.batch_size=16",
+        *settings,
+    ]
     return bdgcnn.train(bdgcnn.load_config(CONFIGS / f"{name}.yaml", settings))
 
 

@@ -85,6 +85,7 @@ def test_urls_that_cannot_be_read_are_named(run, web, tmp_path, refusal):
 
     message = predict(web.url.replace("a.root", "b.root?token=SECRET"))
     assert "b.root" in message and "SECRET" not in message
+    assert "SECRET" not in predict(web.url.replace("a.root", "*.root?token=SECRET"))
     assert "plain root://" in predict("simplecache::" + web.url)
     web.honours_ranges = False
     assert "byte ranges" in predict(web.url)

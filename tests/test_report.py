@@ -82,6 +82,19 @@ def test_fitted_events_are_left_out_even_from_a_merged_and_shuffled_copy(
     assert note in text and note in Page(tmp_path / "report.html").text
 
 
+def test_a_looser_cut_lets_in_no_other_tau_of_a_fitted_event(tmp_path, no_figures):
+    # The cut keeps the first of each event's two rows.
+    source = write_tree(tmp_path / "a.root", toy_events(600, 1) | {"side": np.arange(600) % 2})
+    trained = bdgcnn.train(toy_config(source, tmp_path / "run", data__cut="side == 0", training__epochs=1))
+    result = bdgcnn.evaluate(trained, source, output=tmp_path, settings="data.cut=null")
+    assert result["events"] == 2 * trained.sample["splits"]["test"]
+
+
+def test_an_empty_list_of_files_is_not_the_test_split(run, tmp_path):
+    with pytest.raises(bdgcnn.InputError, match="there is none"):
+        bdgcnn.evaluate(run, [], output=tmp_path)
+
+
 def test_a_changed_training_file_is_not_taken_for_the_test_split(tmp_path, refusal, no_figures):
     source = write_tree(tmp_path / "a.root", toy_events(300, 1))
     bdgcnn.train(toy_config(source, tmp_path / "run", training__epochs=1))

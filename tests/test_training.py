@@ -24,7 +24,8 @@ from bdgcnn.nn import kl_divergence
 from bdgcnn.run.folder import RUN_FILES
 from bdgcnn.run.network import torch_settings
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.loop import Trainer, weighted_nll
+from bdgcnn.training.loop import Trainer
+from bdgcnn.training.problem import Classification
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -35,33 +36,36 @@ def stored(folder, name):
 
 def test_it_learns_and_logs_the_parts_of_the_loss(run):
     assert stored(run.folder, "metrics.json")["accuracy"] > 0.7
-    history = stored(run.folder, "history.json")
+    history = [record for record in stored(run.folder, "history.json") if record["member"] == 1]
     assert history[-1]["nll"] < 0.7 * history[0]["nll"]
     events, beta = run.sample["splits"]["train"], run.config.posterior.beta
     for record in history:
         assert record["loss"] == pytest.approx(record["nll"] + beta * record["kl"] / events)
     (kept,) = (record for record in history if record["kept"])
     assert kept["validation_nll"] == min(record["validation_nll"] for record in history)
-    assert kl_divergence(run.classifier.network).item() == pytest.approx(kept["kl"], rel=0.05)
+    assert kl_divergence(run.members[0].network).item() == pytest.approx(kept["kl"], rel=0.05)
 
 
 def test_a_steps_gradient_is_that_of_the_elbo(run, monkeypatch):
-    classifier = bdgcnn.load(run.folder, "cpu").classifier
+    member = bdgcnn.load(run.folder, "cpu").members[0]
     dataset = Dataset.prepare(run.config, find_sources(run.config.data.files))
-    trainer, network = Trainer(classifier, dataset), classifier.network
-    batch = next(trainer.prepared_batches(np.random.default_rng(0)))[0]
+    trainer, network = Trainer(member, run.inputs, dataset), member.network
+    batch = next(trainer.problem.epoch(0))
     monkeypatch.setattr(trainer.optimiser, "step", lambda rate: None)
-    trainer.step(batch, torch.Generator().manual_seed(3), 0.0)
+    trainer.step(batch, torch.Generator().manual_seed(3), 0)
 
     mean, log_sigma = (
         part.detach().requires_grad_() for part in (trainer.fitting.mean, *trainer.fitting.log_sigmas)
     )
     q = torch.distributions.Normal(mean, log_sigma.exp())
     layers = [module for module in network.modules() if isinstance(module, bdgcnn.nn.BayesianLinear)]
-    scale = torch.cat([torch.full([layer.mean.numel()], layer.in_features**-0.5) for layer in layers])
+    scale = torch.cat(
+        [torch.full([layer.mean.numel()], layer.prior_log_scale.exp().item()) for layer in layers]
+    )
     kl = torch.distributions.kl_divergence(q, torch.distributions.Normal(0, scale)).sum()
     weights = mean + q.scale * torch.randn(1, len(mean), generator=torch.Generator().manual_seed(3))
-    nll = torch.nn.functional.cross_entropy(network.logits(batch[0], weights)[0], batch[1])
+    logits = network.logits(batch.inputs, weights)[0]
+    nll = (batch.weights * torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")).mean()
     (nll + run.config.posterior.beta * kl / len(dataset.train)).backward()
     torch.testing.assert_close(trainer.fitting.mean.grad, mean.grad)
     torch.testing.assert_close(trainer.fitting.log_sigmas[0].grad, log_sigma.grad)
@@ -83,7 +87,7 @@ def test_a_moved_run_needs_nothing_else(tmp_path):
     trained.folder.rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "data"), shutil.rmtree(tmp_path / "runs")
     assert_same(predicted(tmp_path / "moved", toy_events(20, 5), tmp_path / "after"), before)
-    assert bdgcnn.load_config(tmp_path / "moved" / "config.yaml") == trained.config
+    assert bdgcnn.load_config(tmp_path / "moved" / "resolved_config.yaml") == trained.config
 
 
 @pytest.mark.parametrize("name", [*RUN_FILES[:4]])
@@ -105,7 +109,9 @@ def test_an_edited_or_later_run_is_refused(run, tmp_path, change, says):
 
 
 def test_a_point_estimate_has_no_spread(training_file, tmp_path):
-    point = bdgcnn.train(toy_config(training_file, tmp_path / "run", posterior__method="point"))
+    point = bdgcnn.train(
+        toy_config(training_file, tmp_path / "run", posterior={"method": "point", "draws": 8})
+    )
     ntuple = predicted(point, toy_events(50, 4), tmp_path, save_draws=True)
     assert not table(ntuple, "std").any() and not np.any(ntuple["bdgcnn_mutual_info"] > 1e-6)
     assert table(ntuple, "draws").shape == (50, 8, 3)
@@ -116,13 +122,13 @@ def test_priors_are_set_by_layer_learned_and_saved(training_file, tmp_path):
     priors = {"edge*": {"scale": 0.7}, "edge2": {"mean": 0.1}, "output": {"scale": "fan_in"}}
     changes = {"model__prior": {"scale": "learned"}, "model__priors": priors, "training__epochs": 2}
     trained = bdgcnn.train(toy_config(training_file, tmp_path / "run", **changes))
-    saved = stored(trained.folder, "run.json")["layer_priors"]
+    saved = stored(trained.folder, "run.json")["members"][0]["layer_priors"]
     assert saved["edge1"] == pytest.approx({"mean": 0, "scale": 0.7})
     assert saved["edge2"] == pytest.approx({"mean": 0.1, "scale": 0.7})
     assert saved["output"]["scale"] == pytest.approx(0.25)
     assert abs(saved["mix1"]["scale"] - 0.25) > 0.01
-    assert kl_divergence(bdgcnn.load(trained.folder).classifier.network) == kl_divergence(
-        trained.classifier.network
+    assert kl_divergence(bdgcnn.load(trained.folder).members[0].network) == kl_divergence(
+        trained.members[0].network
     )
 
 
@@ -148,11 +154,14 @@ def test_signed_weights_set_the_probabilities(tmp_path):
 
 
 def test_a_negative_weight_cannot_drive_the_loss_down_without_end():
-    logits, channel = torch.tensor([[0.0, 1000.0]]), torch.tensor([0])
-    assert weighted_nll(logits, channel, torch.tensor([-1.0])) == -7
-    assert weighted_nll(logits, channel, torch.tensor([1.0])) == 1000
-    expected = np.log(softmax([0, 1])[0])
-    assert weighted_nll(logits / 1000, channel, torch.tensor([-1.0])).item() == pytest.approx(expected)
+    nll = torch.tensor([1000.0, 1000.0, 2.0])
+    assert Classification.total(nll, torch.tensor([-1.0, 0.5, -1.0])) == -7 + 500 - 2
+
+
+def test_the_nll_of_several_draws_is_that_of_their_mean_probability():
+    logits, channels = torch.randn(3, 5, 4), torch.tensor([0, 1, 2, 3, 0])
+    expected = -np.log(softmax(logits.numpy(), axis=2).mean(axis=0)[range(5), channels])
+    np.testing.assert_allclose(Classification.nll(logits, channels), expected, rtol=1e-5)
 
 
 def test_one_class_per_file_and_event_features(tmp_path):
@@ -171,8 +180,29 @@ def test_one_class_per_file_and_event_features(tmp_path):
     }
     trained = bdgcnn.train(toy_config(groups, tmp_path / "run", training__epochs=12, **changes))
     assert stored(trained.folder, "metrics.json")["accuracy"] > 0.9
-    result = bdgcnn.evaluate(trained, tmp_path / "high.root", output=tmp_path / "report")
+    result = bdgcnn.evaluate(
+        trained, (tmp_path / "high.root").replace(tmp_path / "low.root"), output=tmp_path / "a"
+    )
     assert result["channels"]["high"]["events"] == result["events"] > 0
+    unknown = write_tree(tmp_path / "high.root", toy_events(50, 7))
+    with pytest.raises(bdgcnn.InputError, match="does not know"):
+        bdgcnn.evaluate(trained, unknown, output=tmp_path / "b")
+    told = f"data.files={{files: {unknown}, channel: low}}"
+    assert bdgcnn.evaluate(trained, output=tmp_path / "b", settings=told)["channels"]["low"]["events"] == 50
+
+
+def test_one_file_in_other_units_among_many_is_named(run, tmp_path, caplog):
+    files = []
+    for seed in range(10, 16):
+        events = toy_events(100, seed)
+        events["hit_e"] = events["hit_e"] * (1000 if seed == 13 else 1)
+        files.append(str(write_tree(tmp_path / f"{seed}.root", events)))
+    bdgcnn.train(toy_config(files, tmp_path / "run", training__epochs=1))
+    assert [line[: line.index(",")] for line in caplog.messages if "median" in line] == [
+        f"{files[3]}: the median of 'log(hit_e)'"
+    ]
+    (warning,) = bdgcnn.evaluate(run, files, output=tmp_path)["warnings"]
+    assert warning.startswith(f"{files[3]}: 100% of the values of 'log(hit_e)'")
 
 
 def test_a_constant_feature_and_a_last_batch_of_one(run, training_file, tmp_path):
@@ -194,7 +224,7 @@ def test_unclaimed_labels_and_thin_channels_are_told(tmp_path, cli):
     assert status == 0
     assert "30 were left out for a label that no channel claims: 15 (30 times)" in text
     assert "warning: The channel rare is in every set" in text
-    assert "\r" not in text and len(re.findall(r"^epoch \d/2 .* NLL .* KL ", text, re.MULTILINE)) == 2
+    assert "\r" not in text and len(re.findall(r"^epoch \d/2 .* NLL .* KL ", text, re.MULTILINE)) == 4
     assert sum(stored(tmp_path / "run", "run.json")["sample"]["splits"].values()) == 570
     ntuple = read_ntuple(bdgcnn.predict(tmp_path / "run", source, tmp_path / "out")[0])
     assert np.all(ntuple["bdgcnn_inset_rare"])
@@ -215,6 +245,10 @@ def test_clouds_of_5000_points_train_and_score(tmp_path):
         ("trainig.epochs=1", "Did you mean 'training'"),
         ("points.sort_by=hit_energy", "no branch 'hit_energy'"),
         ("data.files=nothing.root", "no file nothing.root"),
+        ("data.observers=[energy * w, energy / w]", "which is taken"),
+        ("data.observers=-energy", "under the name of the branch 'energy'"),
+        ("output=2024.10", "Put quotes around it"),
+        ("posterior.member=3", "member counts from 1"),
         ("data.label=null", "has no label"),
         ("data.cut=energy < 0", "1,500 failed the cut"),
         ("data.event_id=run", "1 distinct ids"),
@@ -279,13 +313,16 @@ def test_a_gpu_trains_repeatably_and_the_cpu_agrees(training_file, tmp_path, pre
 @pytest.mark.cuda
 def test_a_training_step_never_waits_for_the_gpu(run):
     dataset = Dataset.prepare(run.config, find_sources(run.config.data.files))
-    trainer, generator = Trainer(bdgcnn.load(run.folder, "cuda").classifier, dataset), torch.Generator("cuda")
-    first, second, *_ = next(trainer.prepared_batches(np.random.default_rng(0)))
-    with torch_settings(trainer.classifier.network, trainer.device):
-        trainer.step(first, generator, 0.01)
+    trainer, generator = (
+        Trainer(bdgcnn.load(run.folder, "cuda").members[0], run.inputs, dataset),
+        torch.Generator("cuda"),
+    )
+    first, second, *_ = trainer.problem.epoch(0)
+    with torch_settings(trainer.member.network, trainer.member.device):
+        trainer.step(first, generator, 0)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            losses = trainer.step(second, generator, 0.01)
+            losses = trainer.step(second, generator, 0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()

@@ -60,7 +60,7 @@ def toy_config(files, output, **changes):
             "max": 20,
         },
         "model": {"widths": [16, 16], "fused_width": 16, "head": [16], "k": 4},
-        "posterior": {"draws": 8},
+        "posterior": {"members": 2, "draws": 8},
         "training": {"epochs": 6, "batch_size": 64},
     }
     for key, value in changes.items():

@@ -58,10 +58,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     compare = add(_compare, "runs", *_SCORING)
     compare.add_argument(
-        "--files", metavar="FILE", nargs="+", default=[], help="labelled files (default: the first run's)"
+        "--files", metavar="FILE", nargs="+", help="labelled files (default: the first run's)"
     )
     compare.add_argument("--average", action="store_true", help="also write their best mixture, DIR/average")
-    add(_join, "runs", "--output", "--device", "--overwrite")
+    add(_join, "runs", "--output", "--device", "--set", "--overwrite")
     add(_prior_check, "--config", "--output", "--set", "--overwrite")
 
     inspect = add(_inspect, "--overwrite")
@@ -90,7 +90,9 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     """write the report for labelled files"""
-    bdgcnn.evaluate(bdgcnn.load(arguments.run, arguments.device), arguments.files, **_shared(arguments))
+    bdgcnn.evaluate(
+        bdgcnn.load(arguments.run, arguments.device), arguments.files or None, **_shared(arguments)
+    )
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -102,7 +104,7 @@ def _compare(arguments: argparse.Namespace) -> None:
 def _join(arguments: argparse.Namespace) -> None:
     """make one run of members that were trained as separate jobs"""
     runs = [bdgcnn.load(run, arguments.device) for run in arguments.runs]
-    bdgcnn.join(runs, arguments.output, overwrite=arguments.overwrite)
+    bdgcnn.join(runs, arguments.output, settings=arguments.settings, overwrite=arguments.overwrite)
 
 
 def _prior_check(arguments: argparse.Namespace) -> None:

@@ -63,6 +63,8 @@ def _channel_name(name: str) -> str:
 
 
 def _path_text(given: Any) -> Any:
+    if isinstance(given, int | float):
+        raise ValueError("YAML read this path as a number, which can change it. Put quotes around it.")
     return os.fspath(given) if isinstance(given, Path) else given
 
 

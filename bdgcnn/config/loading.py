@@ -13,10 +13,12 @@ from bdgcnn.config.schema import Config
 from bdgcnn.errors import InputError
 
 MAX_CONFIG_BYTES = 16 * 2**20
+MAX_BRACKETS = 20
 
 
 def load_config(config: Config | Mapping[str, Any] | str | Path, settings: Sequence[str] = ()) -> Config:
     """A validated config from a YAML file or a mapping. `settings` are "a.b=VALUE", as for `--set`."""
+    settings = _as_list(settings)
     if isinstance(config, Config):
         return validate(_apply(config.model_dump(mode="json"), settings), "--set") if settings else config
     if isinstance(config, Mapping):
@@ -34,9 +36,13 @@ def load_config(config: Config | Mapping[str, Any] | str | Path, settings: Seque
     return validate(_apply(raw, settings), str(config))
 
 
+def _as_list(settings: Sequence[str]) -> Sequence[str]:
+    return [settings] if isinstance(settings, str) else settings
+
+
 def with_data_settings(config: Config, settings: Sequence[str]) -> Config:
     """For a trained model, where only how files are read can change."""
-    for key in (setting.partition("=")[0].strip() for setting in settings):
+    for key in (setting.partition("=")[0].strip() for setting in _as_list(settings)):
         if not key.startswith("data.") or key.startswith("data.split"):
             raise InputError(f"--set {key}: this is fixed by the training. Keys such as data.cut can be set.")
     return load_config(config, settings)
@@ -59,7 +65,10 @@ def dump_config(config: Config) -> str:
 def parse_yaml(content: bytes | str, origin: str) -> Any:
     """YAML 1.2, in which 1e-3 is a number, "no" is text and a repeated key is an error."""
     try:
-        for token in YAML(typ="safe", pure=True).scan(content):
+        scanner = YAML(typ="safe", pure=True)
+        for token in scanner.scan(content):
+            if scanner.scanner.flow_level > MAX_BRACKETS:
+                raise InputError(f"line {token.start_mark.line + 1} nests more than {MAX_BRACKETS} brackets.")
             # "cut: ! veto" would otherwise lose its negation without a word.
             if isinstance(token, TagToken):
                 raise InputError(

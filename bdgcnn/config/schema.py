@@ -212,6 +212,10 @@ class Config(Section):
         return Channels.from_mapping(self.channels)
 
     @property
+    def input_names(self) -> tuple[str, ...]:
+        return (*self.points.columns, *self.event_features)
+
+    @property
     def titles(self) -> list[str]:
         return [self.report.titles.get(name, name) for name in self.channels]
 
@@ -235,7 +239,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _augmentation_fits_the_inputs(self) -> Self:
-        inputs, define = (*self.points.columns, *self.event_features), self.points.define
+        inputs, define = self.input_names, self.points.define
         defined, branches = needs(inputs, define)
         for name in self.training.augment.flip:
             if name not in (*defined, *(branch.name for branch in branches)):

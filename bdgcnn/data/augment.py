@@ -10,7 +10,7 @@ from bdgcnn.expressions import parity, parse
 class Augmenter:
     def __init__(self, config: Config) -> None:
         spec, columns = config.training.augment, config.points.columns
-        inputs = (*columns, *config.event_features)
+        inputs = config.input_names
         signs = [[parity(text, name, config.points.define) for text in inputs] for name in spec.flip]
         self.mirrors = np.array(signs, np.float32).reshape(len(signs), len(inputs))
         # A coordinate that is also a feature gets the same noise in both places.

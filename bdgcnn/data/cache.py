@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,25 +16,36 @@ from bdgcnn.cores import granted_cores
 from bdgcnn.data.reader import Reader
 from bdgcnn.data.sample import Sample, Tally, row_type
 from bdgcnn.data.sources import Source
-from bdgcnn.data.trees import open_tree
+from bdgcnn.data.trees import Tree, open_tree
 from bdgcnn.errors import InputError, JobError
-from bdgcnn.outputs import check_writable, local_path, staged_folder, to_json
+from bdgcnn.outputs import check_writable, local_path, shared_folder, to_json
 from bdgcnn.progress import log, progress_bar
 
 FILES = ("tally.json", "rows.bin", "points.bin")
 ROWS_AT_ONCE = 65_536
 
 
-def cached_sample(config: Config, sources: Sequence[Source]) -> tuple[Sample, Tally]:
+class Cached(NamedTuple):
+    sample: Sample
+    tally: Tally
+    uuids: list[str]
+
+
+def _identity(tree: Tree) -> str:
+    return f"{tree.identity} {tree.last_touched}"
+
+
+def cached_sample(config: Config, sources: Sequence[Source]) -> Cached:
     """The usable rows of all sources, in their order. Every file is checked before any is read."""
-    identities = []
+    identities, uuids = [], []
     for source in sources:
         with open_tree(source, config.data.tree) as tree:
             Reader(tree, config, labelled=True)
-            identities.append(tree.identity)
+            identities.append(_identity(tree))
+            uuids.append(tree.uuid)
     root = local_path(config.data.cache or local_path(config.output).absolute().parent / ".bdgcnn-cache")
     folder = root / _key(config, sources, identities)
-    if (folder / FILES[0]).exists():
+    if folder.exists():
         log.info("Using the preprocessed sample in %s", folder)
     else:
         try:
@@ -41,9 +53,9 @@ def cached_sample(config: Config, sources: Sequence[Source]) -> tuple[Sample, Ta
         except InputError as error:
             raise InputError(f"data.cache: {error}") from None
         log.info("Preprocessing %d file(s) into %s", len(sources), folder)
-        with staged_folder(folder, FILES, overwrite=True) as stage:
+        with shared_folder(folder) as stage:
             _build(config, sources, identities, stage)
-    return _open(config, folder)
+    return Cached(*_open(config, folder), uuids)
 
 
 def _key(config: Config, sources: Sequence[Source], identities: Sequence[str]) -> str:
@@ -74,7 +86,7 @@ def _build(config: Config, sources: Sequence[Source], identities: Sequence[str],
             (stage / f"{index}.rows").open("wb") as rows,
             (stage / f"{index}.points").open("wb") as points,
         ):
-            if tree.identity != identities[index]:
+            if _identity(tree) != identities[index]:
                 raise JobError(
                     f"{tree.source} changed while it was being read. Start again when it is final."
                 )

@@ -51,7 +51,8 @@ class Layout:
             objects = [name for name in tree.leaves if is_object(name)][:1]
             if not objects:
                 raise InputError(
-                    f"{tree.source}: no list branch matches data.objects: {', '.join(patterns)}."
+                    f"{tree.source}: no list branch matches data.objects: {', '.join(patterns)}. Name any "
+                    "branch that has one value for each tau, as in --set data.objects=Tau_pt."
                 )
         if index in objects:
             raise InputError(f"data.objects matches points.index ({index}). Narrow it, as in Tau_*.")
@@ -73,11 +74,15 @@ class Layout:
             )
         return cls(tuple(objects), tuple(points), index, bool(nested))
 
+    @property
+    def shares_points(self) -> bool:
+        """Whether each tau starts with all the points of its entry."""
+        return bool(self.objects) and not self.index and not self.nested
+
     def load(self, arrays: Mapping[str, ak.Array]) -> np.ndarray:
         """How many points each entry will have in memory."""
         sizes = values_per_entry(arrays[self.points[0]], 1 + self.nested)
-        shared = self.objects and not self.index and not self.nested
-        return sizes * values_per_entry(arrays[self.objects[0]], 1) if shared else sizes
+        return sizes * values_per_entry(arrays[self.objects[0]], 1) if self.shares_points else sizes
 
 
 class Table:
@@ -147,13 +152,16 @@ class Table:
 
     def _group_by_index(self, name: str, points_per_entry: np.ndarray) -> None:
         index = flat(self.arrays[name])
+        if index.dtype.kind == "u":
+            index = np.where(index == np.iinfo(index.dtype).max, -1, index.astype(np.int64))
         entry = np.repeat(np.arange(len(points_per_entry)), points_per_entry)
         for at in np.flatnonzero((index >= self.rows_per_entry[entry]) | (index != np.floor(index)))[:1]:
             raise InputError(
                 f"points.index: in entry {self.first_entry + entry[at]}, {name!r} holds {index[at]}, but "
-                f"{self.layout.objects[0]!r} has {self.rows_per_entry[entry[at]]} values."
+                f"{self.layout.objects[0]!r} has {self.rows_per_entry[entry[at]]} values. If that is a "
+                "truth branch which this file leaves empty, take it out of data.label or data.observers."
             )
-        # A negative index is the usual mark of a point that belongs to no tau.
+        # A negative index, or an unsigned −1, is the usual mark of a point that belongs to no tau.
         owned = np.flatnonzero(index >= 0)
         row = (np.cumsum(self.rows_per_entry) - self.rows_per_entry)[entry[owned]] + index[owned].astype(int)
         self.sizes = np.bincount(row, minlength=self.rows_per_entry.sum())

@@ -27,6 +27,7 @@ ENTRIES_PER_CHUNK = 4096
 class Chunk:
     """Consecutive entries. `sample` has every row, scored or not; `copies` are for the output ntuple."""
 
+    file_uuid: str
     first_entry: int
     rows_per_entry: np.ndarray
     sample: Sample
@@ -50,7 +51,8 @@ class Reader:
                 f"{tree.source} has no label. Set data.label, or list the file in data.files as "
                 "{files: [...], channel: NAME}."
             )
-        inputs = [*points.columns, points.sort_by, points.cut, *config.event_features]
+        of_points = [*points.columns, points.sort_by, points.cut]
+        inputs = [*of_points, *config.event_features]
         self._input_names = sorted(self._names(inputs), key=str)
         self._extras = [text for text in (label, *data.observers) if text and self._wanted(text)]
         self._ids = [name for name in data.event_id if labelled or name in tree]
@@ -58,6 +60,14 @@ class Reader:
         names = self._names(self._texts)
         self._check_branches(names)
         self.layout = Layout.of(tree, names, data.objects, points.index)
+        if self.layout.shares_points and not any(
+            name in self.layout.objects for name, _ in self._names(of_points)
+        ):
+            raise InputError(
+                f"{tree.source}: every tau of an entry would get the same cloud. Set points.index, or a "
+                "points.cut that picks each tau's own points."
+            )
+        self._copy_names = self._name_copies()
         used = [*self.layout.points, *self.layout.objects, *(name for name, _ in names), *self._ids]
         self._branches = list(dict.fromkeys(used))
         #: No entries, but every column: making it finds the faults that do not depend on values.
@@ -70,6 +80,12 @@ class Reader:
         return self.labelled or all(name in self.tree for name, _ in self._names([text]))
 
     def _check_branches(self, names: list[Name]) -> None:
+        for text in (*self._texts, *self.config.points.define.values()):
+            for constant in (constant for constant in parse(text).constants if constant in self.tree):
+                raise InputError(
+                    f"{self.tree.source}: in {text!r}, {constant} is a constant but also a branch. Write "
+                    f"`{constant}` for the branch, or the constant as a number."
+                )
         for name, position in [*names, *map(Name, self._ids)]:
             if name in self.config.points.define and name not in self.tree:
                 raise InputError(f"points.define: {name!r} is used above the line that defines it.")
@@ -99,18 +115,26 @@ class Reader:
     def _chunk(self, arrays: dict[str, ak.Array], first_entry: int) -> Chunk:
         try:
             table = Table(self.layout, arrays, first_entry)
+            undecided = np.zeros(len(table.sizes), bool)
             if cut := self.config.points.cut:
-                table.keep_points(truth(self._scope(table, [cut]).per_point(cut)))
+                passes = self._scope(table, [cut]).per_point(cut)
+                undecided = Groups(table.sizes).sum(np.isnan(passes)) > 0
+                table.keep_points(truth(passes))
             scope = self._scope(table, [text for text in self._texts if not self._is_copied(text)])
             # Values too large for float32 become infinite, and are flagged as such.
             with np.errstate(over="ignore"):
-                sample = self._clouds(table, scope)
+                sample = self._clouds(table, scope, undecided)
                 unclaimed = self._add_truth(sample, table, scope) if self.labelled else np.zeros(0)
             copies = {} if self.labelled else self._copies(table, scope)
         except InputError as error:
             raise InputError(f"{self.tree.source}: {error}") from None
         return Chunk(
-            first_entry, table.rows_per_entry, sample, Tally.of(sample.rows["status"], unclaimed), copies
+            self.tree.uuid,
+            first_entry,
+            table.rows_per_entry,
+            sample,
+            Tally.of(sample.rows["status"], unclaimed),
+            copies,
         )
 
     def _is_copied(self, text: str) -> bool:
@@ -122,7 +146,8 @@ class Reader:
         scope.define(self.config.points.define, texts)
         return scope
 
-    def _clouds(self, table: Table, scope: Scope) -> Sample:
+    def _clouds(self, table: Table, scope: Scope, undecided: np.ndarray) -> Sample:
+        """`undecided` marks the rows in which points.cut met a NaN."""
         spec, sizes = self.config.points, table.sizes
         rows = np.zeros(len(sizes), row_type(self.config))
         rows["entry"] = table.to_rows(table.first_entry + np.arange(len(table.rows_per_entry)))
@@ -134,13 +159,13 @@ class Reader:
             columns[:, column] = scope.per_point(text)
         priority = np.array(scope.per_point(spec.sort_by or "0"), np.float64)
 
-        status = np.where(sizes == 0, NO_POINTS, 0)
-        status[~truth(scope.per_row(self.config.data.cut or "true", "data.cut"))] |= FAILED_CUT
+        passes = scope.per_row(self.config.data.cut or "1", "data.cut")
+        status = np.where(passes == 0, FAILED_CUT, 0) | np.where((sizes == 0) & ~undecided, NO_POINTS, 0)
         # Finite float32 values cannot overflow a float64 sum, so the sum is finite only if all are.
         with np.errstate(invalid="ignore"):
             total = Groups(sizes).sum(columns.sum(axis=1, dtype=np.float64) + 0 * priority)
         finite = np.isfinite(total) & np.isfinite(rows["event_features"]).all(axis=1)
-        status[(status == 0) & ~finite] = NON_FINITE
+        status[(status == 0) & (~finite | undecided | np.isnan(passes))] = NON_FINITE
         kept = np.where(status == 0, np.minimum(sizes, spec.max or sizes), 0)
         status[(status == 0) & (kept < sizes)] = CAPPED
         for row in np.flatnonzero(kept > MAX_CLOUD_POINTS)[:1]:
@@ -191,6 +216,26 @@ class Reader:
         rows["event_hash"] = table.to_rows(event_hashes)
         return labels[sample.is_scored & (rows["channel"] == UNCLAIMED)]
 
+    def _name_copies(self) -> dict[str, str]:
+        """The output branch for each event id and each label or observer."""
+        names = {name: _identifier(name) for name in self._ids}
+        for text in self._extras:
+            key = parse(text).bare_name or text
+            names[key] = _identifier(key)
+            # In a friend, the main tree's branch of that name would win without a word.
+            if not self._is_copied(text) and names[key] in self.tree:
+                raise InputError(
+                    f"{self.tree.source}: {text!r} would be written under the name of the branch "
+                    f"{names[key]!r}. Give it a name of its own under points.define."
+                )
+        for key, name in names.items():
+            if name.startswith("bdgcnn_") or list(names.values()).count(name) > 1:
+                raise InputError(
+                    f"data.observers: {key!r} cannot be written as {name!r}, which is taken. Give it a name "
+                    "of its own under points.define."
+                )
+        return names
+
     def _copies(self, table: Table, scope: Scope) -> dict[str, np.ndarray | ak.Array]:
         columns: dict[str, np.ndarray | ak.Array] = {name: table.per_entry(name) for name in self._ids}
         for text in self._extras:
@@ -200,13 +245,7 @@ class Reader:
             elif name not in columns:
                 values = np.array(self._extra(text, "data.label or data.observers", table, scope))
                 columns[name] = ak.unflatten(values, table.rows_per_entry) if self.layout.objects else values
-        renamed = {_identifier(name): column for name, column in columns.items()}
-        if len(renamed) < len(columns) or any(name.startswith("bdgcnn_") for name in renamed):
-            raise InputError(
-                f"the copies of {', '.join(columns)} would not get branch names of their own. Name the "
-                "observers under points.define, without the prefix bdgcnn_."
-            )
-        return renamed
+        return {self._copy_names[name]: column for name, column in columns.items()}
 
 
 def _identifier(name: str) -> str:

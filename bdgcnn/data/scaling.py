@@ -1,17 +1,14 @@
-"""Robust scaling of the inputs, and a check that new inputs resemble the ones it was fitted on."""
+"""Robust scaling of the inputs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bdgcnn.data.sample import Sample
-
 # A unit Gaussian's central 90% is this wide.
 CENTRAL_WIDTH = 3.29
 LINEAR_RANGE = 5.0
-# The training range leaves this share out at each end; a file warns if it has FAR_SHARE outside it.
-TAIL_SHARE, FAR_SHARE = 0.001, 0.2
+# The training range leaves this share out at each end.
+TAIL_SHARE = 0.001
 
 
 @dataclass(frozen=True)
@@ -49,26 +46,3 @@ class Scaling:
 
     def __getitem__(self, columns: slice) -> "Scaling":
         return Scaling(self.centre[columns], self.spread[columns], self.low[columns], self.high[columns])
-
-
-class RangeCheck:
-    """Counts the values that lie outside the training range, for each point column and event feature."""
-
-    def __init__(self, names: Sequence[str], for_points: Scaling, for_events: Scaling) -> None:
-        self.names, self.scalings = names, (for_points, for_events)
-        self.outside, self.seen = np.zeros(len(names), int), np.zeros(len(names), int)
-
-    def add(self, sample: Sample) -> None:
-        tables = (sample.points, sample.rows["event_features"][sample.is_scored])
-        pairs = list(zip(tables, self.scalings, strict=True))
-        self.outside += np.concatenate([((x < fit.low) | (x > fit.high)).sum(axis=0) for x, fit in pairs])
-        self.seen += np.repeat([len(table) for table in tables], [table.shape[1] for table in tables])
-
-    def warnings(self) -> list[str]:
-        low, high = (np.concatenate([getattr(fit, end) for fit in self.scalings]) for end in ("low", "high"))
-        found = {
-            self.names[at]: f"{self.outside[at] / self.seen[at]:.0%} of the values of {self.names[at]!r} lie "
-            f"outside its training range, {low[at]:.4g} to {high[at]:.4g}. Check its units and meaning."
-            for at in np.flatnonzero(self.outside > FAR_SHARE * self.seen).tolist()
-        }
-        return list(found.values())

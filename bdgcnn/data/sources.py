@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -15,7 +15,7 @@ from bdgcnn.outputs import local_path
 
 URL_SCHEMES = ("root", "https", "http")
 
-Files = str | Path | Sequence[str | Path]
+Files = str | Path | Iterable[str | Path]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def find_sources(groups: Iterable[FileGroup]) -> list[Source]:
 
 def given_sources(files: Files) -> list[Source]:
     """The files named on a command line or in a call."""
-    names = [files] if isinstance(files, str | Path) else files
+    names = [files] if isinstance(files, str | Path) else list(files)
     if not names or not all(names):
         raise InputError("An input file's name is empty, or there is none.")
     return find_sources([FileGroup.model_construct(files=tuple(map(os.fspath, names)))])
@@ -86,7 +86,9 @@ def _expand(pattern: str) -> list[str]:
         names = [str(path)] if os.path.lexists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH207
         matches = sorted(_absolute(Path(name)) for name in names)
     if not matches:
-        raise InputError(f"There is no file {pattern}. Relative paths start at the working directory.")
+        raise InputError(
+            f"There is no file {Source(pattern)}. Relative paths start at the working directory."
+        )
     return matches
 
 

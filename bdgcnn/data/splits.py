@@ -1,6 +1,7 @@
 """Hashes of events, and the four splits that follow from them. Stored runs depend on these never changing."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -61,19 +62,27 @@ def digest(rows: np.ndarray) -> int:
     return int(hash_columns([rows["content_hash"], *truth], len(rows)).sum()) % DIGEST_RANGE
 
 
+@dataclass(frozen=True)
 class FittedEvents:
-    """The rows that a run was fitted on, known by content so that renaming or merging files hides none."""
+    """Sorted hashes of the rows that a run was fitted on. Content finds them in a merged or skimmed file."""
 
-    def __init__(self, by_content: np.ndarray, by_content_and_id: np.ndarray) -> None:
-        self.by_content, self.by_content_and_id = by_content, by_content_and_id
+    by_content: np.ndarray
+    by_content_and_id: np.ndarray
+    by_id: np.ndarray
 
     @classmethod
     def of(cls, content_hashes: np.ndarray, event_hashes: np.ndarray) -> "FittedEvents":
-        return cls(np.sort(content_hashes), np.sort(content_hashes ^ mix(event_hashes)))
+        return cls(*map(np.unique, (content_hashes, content_hashes ^ mix(event_hashes), event_hashes)))
 
-    def contains(self, rows: np.ndarray, same_ids: bool) -> np.ndarray:
-        """With `same_ids`, the rows were hashed with the run's event id, and it has to match too."""
+    def contains(self, rows: np.ndarray, same_ids: bool, own_file: bool) -> np.ndarray:
+        """With `same_ids`, the rows were hashed with the run's event id.
+
+        Other simulations reuse ids, so an id is enough only in one of the run's own files. There it also
+        finds a fitted event's other taus, which the training's cut may have removed.
+        """
         known, wanted = self.by_content, rows["content_hash"]
-        if same_ids:
+        if same_ids and own_file:
+            known, wanted = self.by_id, rows["event_hash"]
+        elif same_ids:
             known, wanted = self.by_content_and_id, wanted ^ mix(rows["event_hash"])
         return known[np.minimum(np.searchsorted(known, wanted), len(known) - 1)] == wanted

@@ -33,7 +33,7 @@ class RootFile:
     """An open ROOT file. Use it in a `with` block."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._resources = source, ExitStack()
+        self.source, self._resources, self.last_touched = source, ExitStack(), 0
         try:
             self._open()
         except Exception as error:
@@ -55,12 +55,13 @@ class RootFile:
             size, stamp = info["size"], [info.get(key) for key in ("mtime", "ETag", "Last-Modified")]
         else:
             status = Path(path).stat()
-            size, stamp = status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
+            size, stamp, self.last_touched = status.st_size, [status.st_mtime_ns], status.st_ctime_ns
         self._file = self._resources.enter_context(uproot.open(handle, array_cache=None))
         if size is not None and size < self._file.file.fEND:
             raise OSError(f"it is truncated, with {size:,} of its {self._file.file.fEND:,} bytes")
-        #: Changes whenever the file's content does.
-        self.identity = f"{self._file.file.uuid} {size} {stamp}"
+        #: The UUID survives copying. The identity changes with the content, unless the times are forged.
+        self.uuid = str(self._file.file.uuid)
+        self.identity = f"{self.uuid} {size} {stamp}"
         classes = self._file.classnames(cycle=False)
         self.tree_names = [name for name, kind in classes.items() if kind in TREE_CLASSES]
 
@@ -80,7 +81,7 @@ class RootFile:
                 f"{self.source} holds several trees: set data.tree to one of {', '.join(names)}."
             )
         name = (name or names[0]).lstrip("/")
-        if name.partition(";")[0] not in names:
+        if name.partition(";")[0] not in names or (";" in name and name not in self._file.keys(cycle=True)):
             raise InputError(
                 f"{self.source} has no tree {name!r}: set data.tree to one of {', '.join(names)}."
             )
@@ -90,7 +91,8 @@ class RootFile:
 
 class Tree:
     def __init__(self, file: RootFile, name: str, tree: Any) -> None:
-        self.source, self.identity, self.name, self._tree = file.source, file.identity, name, tree
+        self.source, self.name, self._tree = file.source, name, tree
+        self.uuid, self.identity, self.last_touched = file.uuid, file.identity, file.last_touched
         self.entries = int(tree.num_entries)
         self.is_rntuple = not isinstance(tree, uproot.TTree)
         self._by_path = dict(tree.iteritems(recursive=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from bdgcnn.errors import InputError
 from bdgcnn.expressions.definitions import needs
-from bdgcnn.expressions.functions import ELEMENTWISE, REDUCTIONS, Groups
+from bdgcnn.expressions.functions import CONDITIONS, ELEMENTWISE, REDUCTIONS, Groups
 from bdgcnn.expressions.parse import LARGEST_EXACT_INTEGER, Call, Name, parse
 
 
@@ -16,6 +16,8 @@ class Value(NamedTuple):
 
     array: np.ndarray
     per_point: bool
+    #: "number" for a plain branch, "flag" for a boolean one, "condition", or "formula". Only count() asks.
+    kind: str = "number"
 
 
 class Scope:
@@ -57,16 +59,14 @@ class Scope:
 
     def _look_up(self, name: Name) -> Value:
         if name not in self._known:
-            array, per_point = self._branch(name)
-            if array.dtype != bool:
-                numbers = array.astype(np.float64)
-                if array.dtype.kind in "iu" and (np.abs(numbers) >= LARGEST_EXACT_INTEGER).any():
-                    raise InputError(
-                        f"The branch {name.name!r} holds integers of 2**53 or more, which an expression "
-                        "would round. It can serve as an event id or an observer only."
-                    )
-                array = numbers
-            self._known[name] = Value(array, per_point)
+            array, per_point, _ = self._branch(name)
+            numbers = array.astype(np.float64)
+            if array.dtype.kind in "iu" and (np.abs(numbers) >= LARGEST_EXACT_INTEGER).any():
+                raise InputError(
+                    f"The branch {name.name!r} holds integers of 2**53 or more, which an expression would "
+                    "round. It can serve as an event id or an observer only."
+                )
+            self._known[name] = Value(numbers, per_point, "flag" if array.dtype == bool else "number")
         return self._known[name]
 
     def _spread(self, value: Value) -> np.ndarray:
@@ -82,10 +82,14 @@ class Scope:
                     f"In {text!r}, {call.function}() reduces over points, but its argument has no value "
                     "for each point."
                 )
-            arrays = [self._spread(value) for value in values]
-            if call.function != "count":
-                arrays = [np.asarray(array, np.float64) for array in arrays]
-            return Value(REDUCTIONS[call](Groups(self.sizes), *arrays), per_point=False)
+            if call.function == "count" and values[0].kind == "condition":
+                call = Call("sum", 1)
+            elif call.function == "count" and values[0].kind != "number":
+                raise InputError(
+                    f"In {text!r}, count() could mean all points or those that pass. Give it a comparison, "
+                    "such as count(flag != 0), or a branch of numbers to count all."
+                )
+            return Value(REDUCTIONS[call](Groups(self.sizes), *map(self._spread, values)), per_point=False)
         arrays = [self._spread(value) if per_point and value.array.ndim else value.array for value in values]
-        result = ELEMENTWISE[call](*(np.asarray(array, np.float64) for array in arrays))
-        return Value(np.asarray(result), per_point)
+        result = np.asarray(ELEMENTWISE[call](*arrays), np.float64)
+        return Value(result, per_point, "condition" if call in CONDITIONS else "formula")

@@ -13,6 +13,19 @@ def truth(x: np.ndarray) -> np.ndarray:
     return np.abs(x) > 0
 
 
+def _unless_nan(test: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """A comparison with NaN is NaN. In C++ it is false, and the NaN would then vanish without a trace."""
+    return lambda *x: np.where(np.isnan(x[0]) | np.isnan(x[-1]), np.nan, test(*x))
+
+
+def _and(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where((a == 0) | (b == 0), 0.0, np.abs(np.sign(a) * np.sign(b)))
+
+
+def _or(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(truth(a) | truth(b), 1.0, np.abs(a + b))
+
+
 def _delta_phi(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     difference = a - b
     return difference - 2 * np.pi * np.floor(difference / (2 * np.pi) + 0.5)
@@ -23,37 +36,42 @@ def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 # By name and number of arguments. Operators are here under their symbols.
+CONDITIONS: dict[tuple[str, int], Callable[..., np.ndarray]] = {
+    ("<", 2): _unless_nan(np.less),
+    ("<=", 2): _unless_nan(np.less_equal),
+    (">", 2): _unless_nan(np.greater),
+    (">=", 2): _unless_nan(np.greater_equal),
+    ("==", 2): _unless_nan(np.equal),
+    ("!=", 2): _unless_nan(np.not_equal),
+    ("not", 1): _unless_nan(np.logical_not),
+    ("and", 2): _and,
+    ("or", 2): _or,
+    ("bit", 2): _unless_nan(lambda x, position: np.floor(x / 2**position) % 2 == 1),
+    ("isfinite", 1): np.isfinite,
+    ("isnan", 1): np.isnan,
+}
 ELEMENTWISE: dict[tuple[str, int], Callable[..., np.ndarray]] = {
+    **CONDITIONS,
     **{
         (name, 1): getattr(np, name)
         for name in (
             *("abs", "sign", "sqrt", "cbrt", "exp", "expm1", "log", "log2", "log10", "log1p"),
             *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-            *("floor", "ceil", "round", "isfinite", "isnan"),
+            *("floor", "ceil", "round"),
         )
     },
     ("-", 1): np.negative,
-    ("not", 1): lambda x: x == 0,
     ("+", 2): np.add,
     ("-", 2): np.subtract,
     ("*", 2): np.multiply,
     ("/", 2): np.divide,
     ("%", 2): np.mod,
     ("pow", 2): np.power,
-    ("<", 2): np.less,
-    ("<=", 2): np.less_equal,
-    (">", 2): np.greater,
-    (">=", 2): np.greater_equal,
-    ("==", 2): np.equal,
-    ("!=", 2): np.not_equal,
-    ("and", 2): lambda a, b: truth(a) & truth(b),
-    ("or", 2): lambda a, b: truth(a) | truth(b),
     ("atan2", 2): np.arctan2,
     ("hypot", 2): np.hypot,
     ("min", 2): np.minimum,
     ("max", 2): np.maximum,
     ("delta_phi", 2): _delta_phi,
-    ("bit", 2): lambda x, position: np.floor(x / 2**position) % 2 == 1,
     ("where", 3): _where,
     ("clip", 3): np.clip,
 }
@@ -79,9 +97,6 @@ class Groups:
     def circular_mean(self, angle: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
         return np.arctan2(self.mean(np.sin(angle), weight), self.mean(np.cos(angle), weight))
 
-    def count(self, x: np.ndarray) -> np.ndarray:
-        return self.sum(x) if x.dtype == bool else self.sizes.astype(np.float64)
-
 
 REDUCTIONS: dict[tuple[str, int], Callable[..., np.ndarray]] = {
     ("sum", 1): Groups.sum,
@@ -91,7 +106,7 @@ REDUCTIONS: dict[tuple[str, int], Callable[..., np.ndarray]] = {
     ("circular_mean", 2): Groups.circular_mean,
     ("min", 1): lambda groups, x: groups.reduce(np.minimum, x, np.nan),
     ("max", 1): lambda groups, x: groups.reduce(np.maximum, x, np.nan),
-    ("count", 1): Groups.count,
+    ("count", 1): lambda groups, x: groups.sizes.astype(np.float64),
 }
 
 # NumPy's and C's names for the same functions.

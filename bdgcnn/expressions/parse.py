@@ -32,6 +32,7 @@ Step = float | Name | Call
 class Expression:
     text: str
     steps: tuple[Step, ...]
+    constants: tuple[str, ...]
 
     @property
     def names(self) -> list[Name]:
@@ -89,13 +90,15 @@ def parse(text: str) -> Expression:
             f"The expression {text[:40]!r}... has {len(text):,} characters; the limit is {MAX_LENGTH:,}. "
             "Name its parts under points.define."
         )
-    return Expression(text, _Parser(text).program())
+    parser = _Parser(text)
+    return Expression(text, parser.program(), tuple(parser.constants))
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
         self.text, self.at, self.depth = text, 0, 0
         self.steps: list[Step] = []
+        self.constants: list[str] = []
         self.tokens: list[tuple[str, str]] = []
         for match in _TOKEN.finditer(text.rstrip()):
             kind = str(match.lastgroup)
@@ -168,6 +171,7 @@ class _Parser:
             self.call(ALIASES.get(token, token))
         elif kind == "bare" and token in CONSTANTS:
             self.steps.append(CONSTANTS[token])
+            self.constants.append(token)
         else:
             self.steps.append(Name(token, self.position() if self.accept("[") else None))
 

@@ -105,11 +105,12 @@ def starter_config(survey: Survey) -> str:
     ]
     grouping = []
     if label and (owner := label.collection):
-        objects = [label.name]
+        # Not just the label, which data files lack.
+        apart = owner.prefix and not (points.depth == 1 and points.prefix.startswith(owner.prefix))
+        objects = [f"{owner.prefix}*"] if apart else list(owner.values)
         if points.depth == 1 and (index := _index_into(points, owner)):
             grouping = [f"  index: {_text(index)}"]
         elif points.depth == 1:
-            objects += _directions(owner)
             eta, phi, eta0, phi0 = map(quote, _directions(points) + _directions(owner))
             grouping = [f"  cut: {_text(f'hypot({eta} - {eta0}, delta_phi({phi}, {phi0})) < 0.4')}  # CHECK"]
         lines.append(f"  objects: {_text(objects)}  # the branches with one value for each tau or jet")

@@ -13,7 +13,7 @@ def prior_predictions(logits: np.ndarray, titles: list[str]) -> Figure:
     probabilities, even = softmax(logits), 1 / len(titles)
     spread.hist(logits.ravel(), 60, density=True, color=BLUE)
     spread.set(xlabel="Logit", ylabel="Density", title=f"Variance {logits.var(dtype=float):.3g}")
-    largest.hist(probabilities.max(axis=2).ravel(), 50, (0, 1), density=True, color=BLUE)
+    largest.hist(probabilities.max(axis=2).ravel(), 50, range=(0, 1), density=True, color=BLUE)
     largest.axvline(even, color=RED, ls="--", lw=1.2, label="no preference")
     largest.set(xlabel="Largest probability", ylabel="Density", xlim=(0, 1), title="How sure one network is")
     largest.legend(loc="upper right")

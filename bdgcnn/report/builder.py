@@ -40,7 +40,7 @@ class Report:
         self.scorer, self.config, self.sources, self.subject = scorer, config, sources, subject
         self.tally, self.left_out = Tally(), 0
         self._board = Scoreboard(scorer.conformal, scorer.alpha, scorer.draws, len(config.data.observers))
-        self._ranges = scorer.run.inputs.range_check()
+        self._ranges = scorer.run.inputs.range_check(sources)
         self._displays: list[Display] = []
         self._shown = _display_columns(config)
         self._titles = config.titles

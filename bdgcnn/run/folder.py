@@ -23,7 +23,7 @@ from bdgcnn.stats.conformal import Calibration, Conformal
 from bdgcnn.version import __version__
 
 RUN_FORMAT = 1
-RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "config.yaml")
+RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "resolved_config.yaml")
 _MEMBER_KEYS = ("seed", "model", "posterior")
 
 
@@ -62,7 +62,7 @@ def save(run: Run, folder: Path) -> str:
     (folder / "model.safetensors").write_bytes(model)
     (folder / "events.safetensors").write_bytes(events)
     (folder / "history.json").write_text(to_json(run.history))
-    (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+    (folder / "resolved_config.yaml").write_text(dump_config(config), encoding="utf-8")
     return model_hash
 
 

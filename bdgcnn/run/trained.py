@@ -12,6 +12,7 @@ import numpy as np
 from bdgcnn.channels import Channels
 from bdgcnn.config import Config
 from bdgcnn.config.schema import MAX_DRAWS
+from bdgcnn.data.reader import Chunk
 from bdgcnn.data.sample import Sample
 from bdgcnn.data.splits import FittedEvents
 from bdgcnn.errors import InputError
@@ -67,9 +68,13 @@ class Run:
             for (method, beta), count in kinds.items()
         )
 
-    def was_fitted_on(self, rows: np.ndarray, read_with: Config) -> np.ndarray:
-        ids = self.config.data.event_id
-        return self.fitted_events.contains(rows, same_ids=bool(ids) and read_with.data.event_id == ids)
+    def was_fitted_on(self, chunk: Chunk, read_with: Config) -> np.ndarray:
+        ids, own_file = (
+            self.config.data.event_id,
+            any(f["uuid"] == chunk.file_uuid for f in self.sample["files"]),
+        )
+        same_ids = read_with.data.event_id == ids and (bool(ids) or own_file)
+        return self.fitted_events.contains(chunk.sample.rows, same_ids, own_file)
 
 
 class Scorer:
@@ -79,8 +84,9 @@ class Scorer:
         self.run = run
         self.draws = run.config.posterior.draws if draws is None else draws
         self.alpha = run.config.conformal.alpha if alpha is None else alpha
-        if not 1 <= self.draws <= MAX_DRAWS:
-            raise InputError(f"--draws must be from 1 to {MAX_DRAWS}, not {draws}.")
+        if self.draws not in range(1, MAX_DRAWS + 1):
+            raise InputError(f"--draws must be a whole number from 1 to {MAX_DRAWS}, not {draws!r}.")
+        self.draws = int(self.draws)
         if not 0 < self.alpha < 1:
             raise InputError(f"--alpha must lie between 0 and 1, not {alpha}. For 95% sets it is 0.05.")
         self.networks = Draws(run.members, self.draws)

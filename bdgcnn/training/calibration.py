@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bdgcnn.data.sources import Source
 from bdgcnn.outputs import check_free, check_writable, local_path, staged_folder
 from bdgcnn.progress import log
 from bdgcnn.report import REPORT_FILES, Report
@@ -36,9 +35,7 @@ def validation_logits(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[n
     return np.concatenate(parts, axis=1), rows["channel"], rows["weight"]
 
 
-def finish_run(
-    members: Sequence[Member], inputs: Inputs, dataset: Dataset, sources: Sequence[Source], overwrite: bool
-) -> Run:
+def finish_run(members: Sequence[Member], inputs: Inputs, dataset: Dataset, overwrite: bool) -> Run:
     """Calibrate, save and report into the `output` of `inputs.config`."""
     config = inputs.config
     draws = Draws(members, config.posterior.draws)
@@ -63,7 +60,7 @@ def finish_run(
     # The model is safe on disk before the report is begun.
     with staged_folder(run.folder, OWNED, overwrite) as stage:
         run = dataclasses.replace(run, model_hash=save(run, stage))
-    report = Report(Scorer(run), config, sources, "The run's test split.")
+    report = Report(Scorer(run), config, dataset.sources, "The run's test split.")
     report.tally.add(dataset.tally)
     report.add(dataset.sample, dataset.test)
     report.write(run.folder, overwrite)

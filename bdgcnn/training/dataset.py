@@ -8,6 +8,7 @@ import numpy as np
 
 from bdgcnn.config import Config
 from bdgcnn.data.cache import cached_sample
+from bdgcnn.data.ranges import odd_files_out
 from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.sources import Source
@@ -26,6 +27,8 @@ class Dataset:
 
     sample: Sample
     tally: Tally
+    sources: Sequence[Source]
+    uuids: list[str]
     train: np.ndarray
     validation: np.ndarray
     calibration: np.ndarray
@@ -33,13 +36,24 @@ class Dataset:
 
     @classmethod
     def prepare(cls, config: Config, sources: Sequence[Source]) -> "Dataset":
-        sample, tally = cached_sample(config, sources)
+        sample, tally, uuids = cached_sample(config, sources)
         tally.log("Events")
         which = assign_splits(sample.rows["event_hash"], config.data.split)
         train, validation, calibration, test = (np.flatnonzero(which == at) for at in range(len(SPLITS)))
-        dataset = cls(sample, tally, train, at_most(validation, MOST_VALIDATION_EVENTS), calibration, test)
+        dataset = cls(
+            sample,
+            tally,
+            sources,
+            uuids,
+            train,
+            at_most(validation, MOST_VALIDATION_EVENTS),
+            calibration,
+            test,
+        )
         log.info("Splits: %s", ", ".join(f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS))
         dataset._check(config)
+        for warning in odd_files_out(sample, config.input_names, sources):
+            log.warning("%s", warning)
         return dataset
 
     def _check(self, config: Config) -> None:
@@ -60,6 +74,11 @@ class Dataset:
                 )
         if negative := int((weights < 0).sum()):
             log.info("%s events have negative weights; they count with their sign.", f"{negative:,}")
+
+    def recorded_in(self, config: Config) -> Config:
+        """The config with the very files that were used, so that it means the same from any folder."""
+        files = [{"files": str(source), "channel": source.channel} for source in self.sources]
+        return config.replace(data=config.data.replace(files=files))
 
     def class_priors(self, config: Config) -> dict[str, float]:
         rows = self.sample.rows
@@ -85,6 +104,10 @@ class Dataset:
             "splits": {name: len(getattr(self, name)) for name in SPLITS},
             "digests": {name: self._digest(getattr(self, name)) for name in SPLITS},
             **self.tally.as_dict(),
+            "files": [
+                {"uuid": uuid, "channel": source.channel}
+                for uuid, source in zip(self.uuids, self.sources, strict=True)
+            ],
         }
 
 

@@ -1,6 +1,6 @@
 """The whole of `train`: check, preprocess, fit each member, and finish the run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from bdgcnn.config import Config, load_config
 from bdgcnn.cores import granted_cores
-from bdgcnn.data.sources import Source, find_sources
+from bdgcnn.data.sources import find_sources
 from bdgcnn.errors import InputError
 from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.progress import log
@@ -28,7 +28,7 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
     config = load_config(config)
     check_run_folder(config.output, overwrite)
     sources = find_sources(config.data.files)
-    config, spec = _with_sources(config, sources), config.posterior
+    spec = config.posterior
     device = pick_device(config.training.device)
     numbers = [spec.member] if spec.member else range(1, spec.members + 1)
     # A member's config does not say which job trained it, so a joined run equals one trained in one job.
@@ -37,7 +37,7 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
     members[numbers[0]].posterior.check_can_train()
     earlier = load(spec.warm_start, "cpu") if spec.warm_start else None
     dataset = Dataset.prepare(config, sources)
-    inputs = Inputs(config, *dataset.scalings())
+    inputs = Inputs(dataset.recorded_in(config), *dataset.scalings())
     if earlier:
         check_same_sample(earlier, config, dataset, "posterior.warm_start")
         for number, member in members.items():
@@ -56,13 +56,7 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
             log.info("Member %d of %d", number, spec.members)
         set_priors(member.network, config, gain)
         trained.append(Trainer(member, inputs, dataset).fit())
-    return finish_run(trained, inputs, dataset, sources, overwrite)
-
-
-def _with_sources(config: Config, sources: Sequence[Source]) -> Config:
-    """The config with the very files that were used, so that it means the same from any folder."""
-    files = [{"files": str(source), "channel": source.channel} for source in sources]
-    return config.replace(data=config.data.replace(files=files))
+    return finish_run(trained, inputs, dataset, overwrite)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bdgcnn.config import Config
+from bdgcnn.config import Config, with_data_settings
 from bdgcnn.config.schema import MAX_DRAWS
 from bdgcnn.data.sources import find_sources
 from bdgcnn.errors import InputError
@@ -33,27 +33,36 @@ def check_same_sample(run: Run, config: Config, dataset: Dataset, purpose: str) 
         )
 
 
-def join(given: Sequence[Run | str | Path], output: str | Path, *, overwrite: bool = False) -> Run:
-    """All the runs' members in equal shares, calibrated anew, as if one job had trained them."""
-    runs = [run if isinstance(run, Run) else load(run) for run in given]
-    dataset = _common_dataset(runs, output, overwrite)
-    members = [dataclasses.replace(member, share=1.0) for run in runs for member in run.members]
-    made = [(member.config.seed, member.config.model, member.config.posterior) for member in members]
-    for _ in (key for index, key in enumerate(made) if key in made[:index]):
+def join(
+    runs: Sequence[Run | str | Path],
+    output: str | Path,
+    *,
+    settings: Sequence[str] = (),
+    overwrite: bool = False,
+) -> Run:
+    """All the runs' members in equal shares, calibrated anew, as if one job had trained them.
+
+    It reads the training files; if they have moved, `settings` can give data.files.
+    """
+    loaded = [run if isinstance(run, Run) else load(run) for run in runs]
+    members = [dataclasses.replace(member, share=1.0) for run in loaded for member in run.members]
+    if len({(m.config.seed, m.config.model.model_dump_json(), m.config.posterior) for m in members}) < len(
+        members
+    ):
         raise InputError("join: the same member is given twice. Give each job its own posterior.member.")
-    planned = max(run.config.posterior.members for run in runs)
+    config, dataset = _common_sample(loaded, output, settings, overwrite)
+    planned = max(run.config.posterior.members for run in loaded)
     if len(members) < planned:
         log.warning("Joining %d members, where posterior.members is %d.", len(members), planned)
-    return _finish(members, runs, dataset, output, overwrite)
+    return _finish(members, loaded, config, dataset, overwrite)
 
 
 def average(runs: Sequence[Run], output: str | Path, *, overwrite: bool = False) -> tuple[Run, list[float]]:
     """The mixture of the runs that has the lowest NLL on their validation split, and their shares in it."""
-    dataset, true = _common_dataset(runs, output, overwrite), []
+    (config, dataset), true = _common_sample(runs, output, (), overwrite), []
     for run in runs:
-        logits, channels, weights = validation_logits(
-            Draws(run.members, run.config.posterior.draws), run.inputs, dataset
-        )
+        draws = Draws(run.members, run.config.posterior.draws)
+        logits, channels, weights = validation_logits(draws, run.inputs, dataset)
         true.append(probabilities(logits, run.temperature).mean[np.arange(len(channels)), channels])
     shares = fit_mixture(np.array(true), weights).tolist()
     members = [
@@ -65,27 +74,28 @@ def average(runs: Sequence[Run], output: str | Path, *, overwrite: bool = False)
         for run, share in zip(runs, shares, strict=True)
         for member in run.members
     ]
-    return _finish(members, runs, dataset, output, overwrite), shares
+    return _finish(members, runs, config, dataset, overwrite), shares
 
 
-def _common_dataset(runs: Sequence[Run], output: str | Path, overwrite: bool) -> Dataset:
+def _common_sample(
+    runs: Sequence[Run], output: str | Path, settings: Sequence[str], overwrite: bool
+) -> tuple[Config, Dataset]:
+    if not runs or any(run.folder.resolve() == local_path(output).resolve() for run in runs):
+        raise InputError(f"Give the runs to combine, and an output that is none of them, unlike {output}.")
     check_run_folder(output, overwrite)
-    if any(run.folder.resolve() == local_path(output).resolve() for run in runs):
-        raise InputError(f"{output} is one of the runs to combine. Choose another output.")
-    config = runs[0].config.replace(output=output)
+    config = with_data_settings(runs[0].config, settings).replace(output=output)
     dataset = Dataset.prepare(config, find_sources(config.data.files))
     for run in runs:
         check_same_sample(run, config, dataset, "The runs cannot be combined")
-    return dataset
+    return config, dataset
 
 
 def _finish(
-    members: list[Member], runs: Sequence[Run], dataset: Dataset, output: str | Path, overwrite: bool
+    members: list[Member], runs: Sequence[Run], config: Config, dataset: Dataset, overwrite: bool
 ) -> Run:
-    first = runs[0].config
     if len(members) > MAX_DRAWS:
         raise InputError(f"The runs have {len(members):,} members; the limit is {MAX_DRAWS:,}.")
     draws = max(len(members), *(run.config.posterior.draws for run in runs))
-    posterior = first.posterior.replace(member=None, members=len(members), draws=draws)
-    inputs = dataclasses.replace(runs[0].inputs, config=first.replace(output=output, posterior=posterior))
-    return finish_run(members, inputs, dataset, find_sources(first.data.files), overwrite)
+    posterior = config.posterior.replace(member=None, members=len(members), draws=draws)
+    config = dataset.recorded_in(config.replace(posterior=posterior))
+    return finish_run(members, dataclasses.replace(runs[0].inputs, config=config), dataset, overwrite)

@@ -4,7 +4,7 @@ import awkward as ak
 import numpy as np
 import pytest
 import uproot
-from toy import read_clouds, take, toy_events, write_tree
+from toy import read_clouds, take, toy_events, with_value, write_tree
 
 from bdgcnn import InputError
 from bdgcnn.data import reader, trees
@@ -69,7 +69,10 @@ def test_a_point_cut_drops_padding_before_any_reduction(tmp_path, plain, padding
         name: ak.to_numpy(ak.fill_none(ak.pad_none(EVENTS[name], 30, clip=True), padding)) for name in HITS
     }
     assert_same_clouds(
-        read_clouds(write_tree(tmp_path / "a.root", EVENTS | padded), points__cut="hit_e > 0"), plain
+        read_clouds(
+            write_tree(tmp_path / "a.root", EVENTS | padded), points__cut="isfinite(hit_e) && hit_e > 0"
+        ),
+        plain,
     )
 
 
@@ -138,6 +141,38 @@ def test_an_index_past_the_taus_is_refused(tmp_path):
         read_clouds(path, points__index="hit_tau", **PER_TAU)
 
 
+def test_an_unsigned_index_marks_no_tau_with_its_largest_value(tmp_path, plain):
+    columns = per_tau_columns()[1]
+    path = write_tree(
+        tmp_path / "a.root", columns | {"hit_tau": ak.values_astype(columns["hit_tau"], np.uint8)}
+    )
+    assert (
+        read_clouds(path, points__index="hit_tau", **PER_TAU)[0]["size"].tolist() == plain[0]["size"].tolist()
+    )
+
+
+def test_taus_may_not_all_get_the_same_cloud(tmp_path):
+    with pytest.raises(InputError, match="would get the same cloud"):
+        read_clouds(write_tree(tmp_path / "a.root", per_tau_columns()[1]), **PER_TAU)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"points__cut": "other > 0"}, {"data__cut": "max(other) > 0"}, {"event_features": "sum(other) > 3"}],
+)
+def test_a_nan_that_meets_a_comparison_is_flagged(tmp_path, plain, changes):
+    path = write_tree(tmp_path / "a.root", EVENTS | {"other": with_value(EVENTS["hit_e"], 7, np.nan)})
+    expected = np.where(np.arange(60) == 7, 4, plain[0]["status"])
+    assert read_clouds(path, **changes)[0]["status"].tolist() == expected.tolist()
+
+
+def test_a_branch_named_like_a_constant_needs_backticks(tmp_path):
+    path = write_tree(tmp_path / "a.root", EVENTS | {"pi": EVENTS["label"] == 2})
+    with pytest.raises(InputError, match="a constant but also a branch"):
+        read_clouds(path, data__cut="pi")
+    assert np.array_equal(read_clouds(path, data__cut="`pi`")[0]["status"] == 1, EVENTS["label"] != 2)
+
+
 def test_nested_lists_need_objects(tmp_path):
     with pytest.raises(InputError, match=r"several clouds for each entry.*data\.objects"):
         read_clouds(write_tree(tmp_path / "a.root", per_tau_columns()[0], rntuple=True))
@@ -167,6 +202,7 @@ def test_lengths_that_differ_name_the_branches_and_the_first_entry(tmp_path, mon
         ({"data__weight": "1 / (label - 1)"}, "data.weight is inf in entry"),
         ({"data__weight": "w[0]"}, "needs a branch with a list"),
         ({"data__tree": "event"}, "no tree 'event'"),
+        ({"data__tree": "events;7"}, "no tree 'events;7'"),
         ({"data__objects": "tau_*"}, "no list branch matches"),
         ({"points__define": {"u": "v", "v": "hit_phi"}}, "'v' is used above"),
         ({"points__features": "name"}, "only numbers"),

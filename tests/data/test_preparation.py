@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from toy import read_clouds, toy_config, toy_events, write_tree
+from toy import read_clouds, snapshot, toy_config, toy_events, write_tree
 
 from bdgcnn import InputError, load_config
 from bdgcnn.config.schema import FileGroup, Split
@@ -16,6 +16,7 @@ from bdgcnn.data.augment import Augmenter
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.sources import find_sources, given_sources
 from bdgcnn.data.splits import assign_splits, hash_ids, mix
+from bdgcnn.outputs import shared_folder
 
 
 def test_globs_are_sorted_and_a_file_counts_once(tmp_path):
@@ -62,6 +63,14 @@ def test_the_cache_is_reused_but_never_stale(tmp_path):
     path.write_bytes(path.read_bytes().replace(old, np.array(99, ">f4").tobytes()))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert cached(tmp_path).rows["observers"][0] == 99
+
+
+def test_a_job_that_loses_the_race_for_the_cache_leaves_the_winners_alone(tmp_path):
+    with shared_folder(tmp_path / "cache") as slow:
+        (slow / "rows").write_text("slow")
+        with shared_folder(tmp_path / "cache") as quick:
+            (quick / "rows").write_text("quick")
+    assert snapshot(tmp_path) == {tmp_path / "cache" / "rows": b"quick"}
 
 
 def test_a_truncated_cache_is_noticed(tmp_path):

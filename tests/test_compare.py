@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics
+from toy import predicted, table, toy_config, toy_events
+
+import bdgcnn
+from bdgcnn.stats.calibration import fit_mixture
+
+EVENTS = toy_events(900, 2)
+
+
+@pytest.fixture(scope="module")
+def weak(training_file, tmp_path_factory):
+    """Another architecture and method, barely trained."""
+    changes = {"posterior": {"method": "point"}, "training__epochs": 1, "model__widths": 16}
+    return bdgcnn.train(toy_config(training_file, tmp_path_factory.mktemp("compare") / "<weak>", **changes))
+
+
+def test_differences_and_their_errors_are_those_of_the_events(run, weak, new_file, tmp_path):
+    result = bdgcnn.compare([run, weak], new_file, output=tmp_path)
+    ours, theirs = result["runs"].values()
+    first, second = (
+        table(predicted(r, EVENTS, tmp_path / str(n)), "prob") for n, r in enumerate((run, weak))
+    )
+    label = EVENTS["label"]
+    gap = np.log(first[range(900), label] / second[range(900), label]).reshape(-1, 2).mean(axis=1)
+    assert theirs["difference"]["nll"]["value"] == pytest.approx(gap.mean(), rel=1e-4)
+    assert theirs["difference"]["nll"]["error"] == pytest.approx(stats.sem(gap), rel=0.15)
+    areas = [metrics.roc_auc_score(label == 2, p[:, 2]) for p in (first, second)]
+    assert theirs["difference"]["auc_hot"]["value"] == pytest.approx(areas[1] - areas[0])
+    for key in ("accuracy", "ece", "set_size"):
+        assert theirs["difference"][key]["value"] == pytest.approx(theirs[key] - ours[key])
+
+    kl = np.mean([bdgcnn.nn.kl_divergence(member.network).item() for member in run.members])
+    assert list(ours["information_gained"]) == ["edge1", "mix1", "edge2", "mix2", "fuse", "head1", "output"]
+    assert ours["description_length"] == pytest.approx(ours["training_nll"] + kl, rel=1e-5)
+    assert "description_length" not in theirs and 0 < theirs["training_seconds"] < ours["training_seconds"]
+    page = (tmp_path / "compare.html").read_text()
+    assert page.count("data:image/png") == 3 and "<weak>" not in page and "&lt;weak&gt;" in page
+
+
+def test_only_events_that_all_score_and_none_fitted_are_compared(run, training_file, tmp_path, no_figures):
+    split = {"test": 0.3, "seed": 7}
+    changes = {"data__split": split, "data__cut": "energy > 15", "points__max": 5, "training__epochs": 1}
+    other = bdgcnn.train(toy_config(training_file, tmp_path / "other", **changes))
+    result = bdgcnn.compare([run, other], output=tmp_path)
+    assert result["events"] == pytest.approx(1500 * 0.1 * 0.3 * 0.75, abs=18)
+    assert {entry["events"] for entry in result["runs"].values()} == {result["events"]}
+
+
+def test_the_average_favours_the_better_run_and_predicts(run, weak, new_file, tmp_path, cli, no_figures):
+    assert (
+        cli("compare", run.folder, weak.folder, "--files", new_file, "--output", tmp_path, "--average")[0]
+        == 0
+    )
+    result = json.loads((tmp_path / "compare.json").read_text())
+    good, bad = result["average_shares"].values()
+    assert good > 0.6 and good + bad == pytest.approx(1)
+    assert result["runs"]["(average)"]["nll"] < list(result["runs"].values())[1]["nll"]
+    mixed = bdgcnn.load(tmp_path / "average")
+    assert [member.share for member in mixed.members] == pytest.approx([good / 2, good / 2, bad])
+    own, theirs = (
+        table(predicted(r, EVENTS, tmp_path / n, save_draws=True), "draws")[:, 0]
+        for n, r in (("a", mixed), ("b", run))
+    )
+    tempered = theirs.astype(float) ** (1 / mixed.temperature)
+    np.testing.assert_allclose(own, tempered / tempered.sum(axis=1, keepdims=True), atol=1e-5)
+
+
+def test_mixture_shares_are_recovered():
+    random = np.random.default_rng(0)
+    x = random.normal(random.choice([-1, 1, 4], 20_000, p=[0.7, 0.3, 0]))
+    densities = np.array([stats.norm.pdf(x, centre) for centre in (-1, 1, 4)])
+    np.testing.assert_allclose(fit_mixture(densities, np.ones(20_000)), [0.7, 0.3, 0], atol=0.015)
+
+
+def test_refusals(run, training_file, new_file, tmp_path, refusal, no_figures):
+    def against(**changes):
+        bdgcnn.train(
+            toy_config(training_file, tmp_path / "other", training__epochs=1, **changes), overwrite=True
+        )
+        return refusal("compare", run.folder, tmp_path / "other", "--files", new_file, "--output", tmp_path)
+
+    assert "two or more" in refusal("compare", run.folder, run.folder, "--output", tmp_path)
+    assert "different channels" in against(channels={"wide": 1, "narrow": 0, "hot": 2})
+    assert "different labels or weights" in against(data__weight="w")
