@@ -78,6 +78,8 @@ def test_a_config_as_people_type_it_equals_the_clean_one(read, typed):
         ("label: channel", "label: channel\n  cut: ! veto", "line 5 has a value that starts with '!'"),
         ("label: channel", "label: !!python/object/apply:os.getpid []", "starts with '!'"),
         ("label: channel", "label: `a:b`", "line 4"),
+        ("data:\n", "data:\u00a0\n", "no-break spaces"),
+        ("[e]", "[x − y]", "typographic dash"),
         ("  label", "\tlabel", "Indent with spaces"),
         ("[a.root]", "[{files: a.root, channel: mu}]", "'mu' is not one of the channels"),
         ("  epochs", "  augment: {flip: z}\n  epochs", "no coordinate or feature uses 'z'"),

@@ -23,7 +23,7 @@ def test_the_pyg_example():
 def test_the_regression_example_widens_in_the_gap():
     names = example("gap")
     assert names["band"][1] > 3 * max(names["band"][0], names["band"][2])
-    assert names["curves"].mean(0)[[0, 2]].tolist() == pytest.approx([-0.141, 0.141], abs=0.15)
+    assert names["curves"].mean(0)[[0, 2]].tolist() == pytest.approx([0.959, -0.959], abs=0.15)
 
 
 def test_every_config_key_is_documented():

@@ -79,16 +79,16 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{origin}: {_describe_yaml(error)}") from None
+        raise InputError(f"{origin}: {_describe_yaml(error, content)}") from None
 
 
-def _describe_yaml(error: Exception) -> str:
+def _describe_yaml(error: Exception, content: bytes | str) -> str:
     mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
     if mark is None:
         return f"not YAML in UTF-8: {' '.join(str(error).split())[:200]}"
-    hint = (
-        "" if "duplicate" in str(problem) else " Indent with spaces, and quote values that hold ` * [ ] or :."
-    )
+    hint = " Indent with spaces, and quote values that hold ` * [ ] or :." * ("duplicate" not in str(problem))
+    if "\N{NO-BREAK SPACE}".encode() in (content.encode() if isinstance(content, str) else content):
+        hint = " The text holds no-break spaces, as pasted text often does: type plain ones."
     return f"line {mark.line + 1} is not valid YAML: {str(problem)[:200]}.{hint}"
 
 

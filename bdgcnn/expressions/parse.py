@@ -74,6 +74,8 @@ _HINTS = {
     "?": "Write where(condition, a, b).",
     ":": f"{_BACKTICKS} Functions have no prefix: abs(x).",
     "#": _BACKTICKS,
+    **dict.fromkeys("–—−", "It is a typographic dash: type - instead."),
+    **dict.fromkeys("“”‘’", "It is a typographic quote: type a plain one."),
     ")": _SPLIT_AT_COMMA,
 }
 

@@ -48,5 +48,5 @@ def information_gained(by_run: Mapping[str, Mapping[str, float]]) -> Figure:
         axes.bar(places, list(gained.values()), width, color=shade)
     channel_axis(axes, layers)
     axes.set(ylabel="KL(posterior ‖ prior) (nats)")
-    figure.legend(axes.containers, map(as_text, by_run), loc="outside right upper")
+    figure.legend([bars[0] for bars in axes.containers], map(as_text, by_run), loc="outside right upper")
     return figure

@@ -82,7 +82,7 @@ def torch_settings(network: BayesianDGCNN, device: torch.device) -> Iterator[Non
     torch.set_num_threads(1 if network.fused_trunk and device.type == "cpu" else granted_cores())
     switch = device.type == "cuda" and not strict
     if switch:
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
