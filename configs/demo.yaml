@@ -53,7 +53,7 @@ posterior:
   method: variational
 
 training:
-  epochs: 25
+  epochs: 20
   augment:
     flip: [u, v]
     drop_points: 0.05

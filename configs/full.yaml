@@ -39,7 +39,7 @@ points:
     - (4 * hit_c - hit_s) / (4 * hit_c + hit_s)  # near 0 for an electromagnetic shower
     - asinh(hit_time - 17.5)
   sort_by: hit_s
-  max: 128
+  max: 192
 
 event_features:
   - log(sum(hit_s))
@@ -48,15 +48,17 @@ event_features:
   - sin(theta0)
 
 model:
-  widths: [32, 32, 32, 32]
-  fused_width: 64
+  widths: [48, 48, 48, 48]
+  fused_width: 96
 
 posterior:
   method: variational
+  members: 3
+  draws: 24
   beta: 0.03
 
 training:
-  epochs: 30
+  epochs: 24
   augment:
     flip: [u, v]
     drop_points: 0.05

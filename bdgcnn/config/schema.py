@@ -131,7 +131,7 @@ class Posterior(Section):
     member: Count | None = None
     bootstrap: bool = False
     draws: Annotated[Count, Field(le=MAX_DRAWS)] = 32
-    beta: Positive = 0.03
+    beta: Positive = 0.01
     anneal: Annotated[Number, Field(ge=0, le=1)] = 0.0
     warm_start: Location | None = None
     initial_sigma: Positive = 0.03
