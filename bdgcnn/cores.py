@@ -2,28 +2,38 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import joblib
 
 Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 # HTCondor sets the first. The others are from Slurm, Grid Engine, PBS and LSF.
 GRANT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", "LSB_DJOB_NUMPROC")
 
 
 @functools.cache
-def granted_cores() -> int:
+def job_cores() -> int:
     """The least of the CPU affinity, the cgroup's quota and what a batch system says it granted."""
     stated = [os.environ.get(name, "") for name in GRANT_VARIABLES]
     return max(1, min([joblib.cpu_count(), *(int(text) for text in stated if text.isdecimal())]))
 
 
+_lane = threading.local()
+
+
+def granted_cores() -> int:
+    """The job's cores or, inside `in_lanes`, this lane's share of them."""
+    return getattr(_lane, "cores", None) or job_cores()
+
+
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="bdgcnn", max_workers=granted_cores())
+    return ThreadPoolExecutor(thread_name_prefix="bdgcnn", max_workers=job_cores())
 
 
 # A forked child, such as a DataLoader worker, inherits the pool but not its threads.
@@ -45,6 +55,27 @@ def run_on_all_cores(work: Callable[[Task], None], tasks: Sequence[Task]) -> Non
         wait(helpers)
     for helper in helpers:
         helper.result()
+
+
+def in_lanes(
+    work: Callable[[Task, threading.Event], Result], tasks: Sequence[Task], lanes: int
+) -> list[Result]:
+    """Do `lanes` long tasks at a time, each on its share of the cores.
+
+    `work` must return soon after its event is set, which happens when a task fails or the job is stopped.
+    """
+    abandoned, share = threading.Event(), max(1, granted_cores() // lanes)
+    if lanes == 1:
+        return [work(task, abandoned) for task in tasks]
+    with ThreadPoolExecutor(lanes, initializer=setattr, initargs=(_lane, "cores", share)) as threads:
+        try:
+            futures = [threads.submit(work, task, abandoned) for task in tasks]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+            return [future.result() for future in futures]
+        finally:
+            abandoned.set()
+            threads.shutdown(cancel_futures=True)
 
 
 def one_ahead(items: Iterator[Task]) -> Iterator[Task]:

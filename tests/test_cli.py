@@ -83,7 +83,20 @@ def test_kernels_compile_when_no_cache_can_be_written(tmp_path):
 def test_only_the_granted_cores_are_used(monkeypatch, granted, expected):
     monkeypatch.setattr(cores.joblib, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "environ", granted)
-    assert cores.granted_cores.__wrapped__() == expected
+    assert cores.job_cores.__wrapped__() == expected
+
+
+def test_lanes_share_the_cores_and_one_failure_stops_the_others(monkeypatch):
+    monkeypatch.setattr(cores, "job_cores", lambda: 6)
+    assert cores.in_lanes(lambda task, _: (task, cores.granted_cores()), "abc", 2) == [
+        ("a", 3),
+        ("b", 3),
+        ("c", 3),
+    ]
+    stopped = []
+    with pytest.raises(ZeroDivisionError):
+        cores.in_lanes(lambda task, abandoned: stopped.append(1 / task and abandoned.wait(20)), [1, 0], 2)
+    assert stopped == [True]
 
 
 def test_inspect_lists_the_file_and_its_starter_config_trains(

@@ -71,7 +71,11 @@ def test_a_steps_gradient_is_that_of_the_elbo(run, monkeypatch):
     torch.testing.assert_close(trainer.fitting.log_sigmas[0].grad, log_sigma.grad)
 
 
-def test_the_same_seed_gives_the_same_bytes(run, training_file, tmp_path):
+@pytest.mark.parametrize("granted", [1, 4])
+def test_the_same_seed_gives_the_same_bytes_on_any_number_of_cores(
+    run, training_file, tmp_path, monkeypatch, granted
+):
+    monkeypatch.setattr("bdgcnn.cores.job_cores", lambda: granted)
     again, other = (
         bdgcnn.train(toy_config(training_file, tmp_path / str(seed), seed=seed)) for seed in (1, 2)
     )
@@ -224,7 +228,9 @@ def test_unclaimed_labels_and_thin_channels_are_told(tmp_path, cli):
     assert status == 0
     assert "30 were left out for a label that no channel claims: 15 (30 times)" in text
     assert "warning: The channel rare is in every set" in text
-    assert "\r" not in text and len(re.findall(r"^epoch \d/2 .* NLL .* KL ", text, re.MULTILINE)) == 4
+    assert (
+        "\r" not in text and len(re.findall(r"^member \d  epoch \d/2 .* NLL .* KL ", text, re.MULTILINE)) == 4
+    )
     assert sum(stored(tmp_path / "run", "run.json")["sample"]["splits"].values()) == 570
     ntuple = read_ntuple(bdgcnn.predict(tmp_path / "run", source, tmp_path / "out")[0])
     assert np.all(ntuple["bdgcnn_inset_rare"])

@@ -58,13 +58,10 @@ class Entrant:
 
     def cost(self) -> dict[str, Any]:
         members = self.run.members
-        epochs = [record for member in members for record in member.history]
         return {
             "posterior": self.run.description,
             "weights": sum(len(mean_weights(member.network)) for member in members),
-            "training_seconds": sum(
-                record["seconds"] + record.get("finishing_seconds", 0) for record in epochs
-            ),
+            "training_seconds": sum(record["seconds"] for record in self.run.history),
             "draws": self.scorer.draws,
             "milliseconds_per_event": 1000 * self.seconds_per_event,
             "warnings": self.scorer.warnings + self.warnings,

@@ -19,7 +19,7 @@ from bdgcnn.run.network import pick_device, set_priors
 from bdgcnn.training.calibration import check_run_folder, finish_run
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.joining import check_same_sample
-from bdgcnn.training.loop import Trainer
+from bdgcnn.training.loop import train_members
 from bdgcnn.training.priors import default_gain
 
 
@@ -43,7 +43,7 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
         for number, member in members.items():
             _start_from(earlier.members[(number - 1) % len(earlier.members)], member)
 
-    gain, trained = default_gain(inputs, dataset), []
+    gain = default_gain(inputs, dataset)
     log.info(
         "Training a %s posterior on %s with %d core(s), beta = %g",
         spec.method,
@@ -51,12 +51,9 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
         granted_cores(),
         spec.beta,
     )
-    for number, member in members.items():
-        if spec.members > 1:
-            log.info("Member %d of %d", number, spec.members)
+    for member in members.values():
         set_priors(member.network, config, gain)
-        trained.append(Trainer(member, inputs, dataset).fit())
-    return finish_run(trained, inputs, dataset, overwrite)
+    return finish_run(train_members(members, inputs, dataset), inputs, dataset, overwrite)
 
 
 @torch.no_grad()

@@ -1,15 +1,19 @@
-"""Training one member: minimising mean NLL + β · KL / N."""
+"""Training members: minimising mean NLL + β · KL / N."""
 
 import copy
 import dataclasses
 import math
 import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError
+from threading import Event
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bdgcnn.cores import granted_cores, in_lanes
 from bdgcnn.errors import JobError
 from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.posterior.problem import Batch
@@ -25,41 +29,63 @@ from bdgcnn.training.optimiser import Optimiser, rate_factor
 from bdgcnn.training.problem import Classification
 
 
+def train_members(members: Mapping[int, Member], inputs: Inputs, dataset: Dataset) -> list[Member]:
+    """`members` by their numbers. The result does not depend on how many are trained at once."""
+    trainers = {number: Trainer(member, inputs, dataset) for number, member in members.items()}
+    first, began = next(iter(members.values())), time.perf_counter()
+    # Side by side, one member's kernels fill the time that another spends in Python.
+    compiled = first.network.fused_trunk and first.device.type == "cpu"
+    lanes = math.gcd(len(members), granted_cores()) if compiled else 1
+
+    def fit(number: int, abandoned: Event) -> None:
+        def after_step() -> None:
+            if abandoned.is_set():
+                raise CancelledError
+            bar.update()
+
+        trainers[number].fit(f"member {number}  " * (first.config.posterior.members > 1), after_step, began)
+
+    with torch_settings(first.network, first.device):
+        with progress_bar(sum(trainer.steps for trainer in trainers.values()), "training", "step") as bar:
+            in_lanes(fit, list(trainers), lanes)
+        return [trainer.finish() for trainer in trainers.values()]
+
+
 class Trainer:
     def __init__(self, member: Member, inputs: Inputs, dataset: Dataset) -> None:
         self.member, self.inputs, self.dataset = member, inputs, dataset
         self.config, self.posterior = member.config, member.posterior
         self.problem = Classification(member, inputs, dataset)
         self.steps = self.config.training.epochs * self.problem.steps_per_epoch
+        self.history: list[dict[str, Any]] = []
         self.fitting = self.posterior.start_fitting()
         self.optimiser = Optimiser(
             self.fitting, [layer.mean.shape for layer in bayesian_layers(member.network)]
         )
 
-    def fit(self) -> Member:
-        """Train, keep the epoch that does best on the validation split, and let the method finish."""
-        history: list[dict[str, Any]] = []
+    def fit(self, name: str, after_step: Callable[[], None], began: float) -> None:
+        """Train, and keep the epoch that does best on the validation split."""
         best, best_state = 0, None
-        with torch_settings(self.member.network, self.member.device):
-            with progress_bar(self.steps, "training", "step") as bar:
-                for epoch in range(self.config.training.epochs):
-                    started = time.perf_counter()
-                    record = {"epoch": epoch + 1, **self.train_epoch(epoch, bar), **self.validate()}
-                    history.append(record | {"seconds": time.perf_counter() - started})
-                    self.log(history[-1])
-                    # An epoch from before β has its full value belongs to another posterior.
-                    too_early = (
-                        self.beta((best + 1) * self.problem.steps_per_epoch) < self.config.posterior.beta
-                    )
-                    if too_early or record["validation_nll"] <= history[best]["validation_nll"]:
-                        best, best_state = epoch, copy.deepcopy(self.posterior.state_dict())
-            assert best_state is not None
-            self.posterior.load_state_dict(best_state)
+        for epoch in range(self.config.training.epochs):
             started = time.perf_counter()
-            diagnostics = self.posterior.finish(self.problem, self.config.seed)
-        history[-1]["finishing_seconds"] = time.perf_counter() - started
-        history = [record | {"kept": epoch == best} for epoch, record in enumerate(history)]
-        return dataclasses.replace(self.member, history=history, diagnostics=diagnostics)
+            record = {"epoch": epoch + 1, **self.train_epoch(epoch, after_step), **self.validate()}
+            now = time.perf_counter()
+            self.history.append(record | {"seconds": now - started, "elapsed": now - began})
+            self.log(name, self.history[-1])
+            # An epoch from before β has its full value belongs to another posterior.
+            too_early = self.beta((best + 1) * self.problem.steps_per_epoch) < self.config.posterior.beta
+            if too_early or record["validation_nll"] <= self.history[best]["validation_nll"]:
+                best, best_state = epoch, copy.deepcopy(self.posterior.state_dict())
+        assert best_state is not None
+        self.posterior.load_state_dict(best_state)
+        self.history = [record | {"kept": epoch == best} for epoch, record in enumerate(self.history)]
+
+    def finish(self) -> Member:
+        """Let the method do what it does after the epochs."""
+        started = time.perf_counter()
+        diagnostics = self.posterior.finish(self.problem, self.config.seed)
+        self.history[-1]["seconds"] += time.perf_counter() - started
+        return dataclasses.replace(self.member, history=self.history, diagnostics=diagnostics)
 
     def beta(self, step: int) -> float:
         spec = self.config.posterior
@@ -75,14 +101,14 @@ class Trainer:
         self.optimiser.step(self.config.training.learning_rate * rate_factor(step, self.steps))
         return torch.stack([loss.detach(), nll.detach(), penalty.detach()])
 
-    def train_epoch(self, epoch: int, bar: Any) -> dict[str, float]:
+    def train_epoch(self, epoch: int, after_step: Callable[[], None]) -> dict[str, float]:
         # Seeded by epoch, so that an epoch depends on the ones before it only through the optimiser.
         seed = np.random.SeedSequence([self.config.seed, epoch, 1]).generate_state(1)[0]
         generator = torch.Generator(self.member.device).manual_seed(int(seed))
         sums, steps = torch.zeros(3, device=self.member.device), self.problem.steps_per_epoch
         for step, batch in enumerate(self.problem.epoch(epoch), epoch * steps):
             sums += self.step(batch, generator, step)
-            bar.update()
+            after_step()
         loss, nll, penalty = (sums / steps).tolist()
         if not math.isfinite(loss):
             raise JobError(f"The loss is not finite in epoch {epoch + 1}. Lower training.learning_rate.")
@@ -99,11 +125,11 @@ class Trainer:
             ).value,
         }
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, member: str, record: dict[str, Any]) -> None:
         name, epochs = self.posterior.penalty_name, self.config.training.epochs
         log.info(
-            "epoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f  accuracy %.4f  %.1f s",
-            len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
+            "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f  accuracy %.4f  %.1f s",
+            member, len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
             name.replace("kl", "KL").replace("_", " "), record[name], record["validation_nll"],
             record["validation_accuracy"], record["seconds"],
         )  # fmt: skip

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -100,12 +99,14 @@ def ceiling(run: Path, file: str, device: str) -> tuple[float, float, int, str]:
 
 
 def time_bdgcnn(arguments: argparse.Namespace, run: Path, draws: int) -> tuple[float, float]:
-    """Training events a second over whole epochs, validation included; and the seconds for `predict`."""
+    """Training events a second over all members, validation included; and the seconds for `predict`."""
     train_briefly(arguments, run, "training.epochs=2")
     events = json.loads((run / "run.json").read_text())["sample"]["splits"]["train"]
-    epoch = statistics.median(record["seconds"] for record in json.loads((run / "history.json").read_text()))
+    history = json.loads((run / "history.json").read_text())
     options = ["--output", run / "out", "--draws", draws, "--device", arguments.device]
-    return events / epoch, command("predict", run, arguments.file, *options)[0]
+    return events * len(history) / max(record["elapsed"] for record in history), command(
+        "predict", run, arguments.file, *options
+    )[0]
 
 
 def main(arguments: argparse.Namespace) -> None:
