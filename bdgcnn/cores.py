@@ -13,7 +13,15 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 # HTCondor sets the first. The others are from Slurm, Grid Engine, PBS and LSF.
-GRANT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS", "NCPUS", "LSB_DJOB_NUMPROC")
+GRANT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_CPUS_ON_NODE",
+    "NSLOTS",
+    "NCPUS",
+    "PBS_NUM_PPN",
+    "LSB_DJOB_NUMPROC",
+)
 
 
 @functools.cache

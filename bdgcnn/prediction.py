@@ -124,7 +124,11 @@ class _Job:
                 tally.add(chunk.tally)
                 ranges.add(chunk.sample)
                 bar.update(len(chunk.rows_per_entry))
-            outcome = {"entries": tree.entries, "counts": tally.as_dict(), "warnings": ranges.warnings()}
+            outcome = {
+                "entries": tree.entries,
+                "counts": tally.as_dict(),
+                "warnings": self.scorer.warnings + ranges.warnings(),
+            }
             if writer.finish(self.recipe(tree) | outcome) != tree.entries:
                 raise JobError(
                     f"{source} did not yield all its {tree.entries:,} entries; nothing was written."

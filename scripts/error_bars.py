@@ -6,6 +6,7 @@ means. It is 1 if the posterior knows how much the answer would change with anot
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,11 +52,13 @@ def main() -> None:
         trainings.append(draws_of(run, arguments.score))
     draws = np.array(trainings)
     print(f"posterior spread / retraining spread, per event: {spread_ratio(draws):.2f}")
-    print(f"the same for channel yields: {spread_ratio(draws.sum(axis=2)):.2f}")
+    ratio, freedom = spread_ratio(draws.sum(axis=2)), (len(draws) - 1) * (draws.shape[-1] - 1)
+    print(f"the same for channel yields: {ratio:.2f} ± {ratio / np.sqrt(2 * freedom):.2f} at best")
 
 
 if __name__ == "__main__":
     try:
         main()
     except bdgcnn.InputError as error:
-        raise SystemExit(f"error: {error}") from None
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -7,6 +7,7 @@ from sklearn import metrics
 from toy import predicted, table, toy_config, toy_events
 
 import bdgcnn
+from bdgcnn.run.members import owners
 from bdgcnn.stats.calibration import fit_mixture
 
 EVENTS = toy_events(900, 2)
@@ -37,6 +38,7 @@ def test_differences_and_their_errors_are_those_of_the_events(run, weak, new_fil
     kl = np.mean([bdgcnn.nn.kl_divergence(member.network).item() for member in run.members])
     assert list(ours["information_gained"]) == ["edge1", "mix1", "edge2", "mix2", "fuse", "head1", "output"]
     assert ours["description_length"] == pytest.approx(ours["training_nll"] + kl, rel=1e-5)
+    assert ours["tempered_description_length"] < ours["description_length_without_model"]
     assert "description_length" not in theirs and 0 < theirs["training_seconds"] < ours["training_seconds"]
     page = (tmp_path / "compare.html").read_text()
     assert page.count("data:image/png") == 3 and "<weak>" not in page and "&lt;weak&gt;" in page
@@ -61,7 +63,8 @@ def test_the_average_favours_the_better_run_and_predicts(run, weak, new_file, tm
     assert good > 0.6 and good + bad == pytest.approx(1)
     assert result["runs"]["(average)"]["nll"] < list(result["runs"].values())[1]["nll"]
     mixed = bdgcnn.load(tmp_path / "average")
-    assert [member.share for member in mixed.members] == pytest.approx([good / 2, good / 2, bad])
+    drawn = owners([member.share for member in mixed.members], mixed.config.posterior.draws)
+    assert np.mean(drawn < 2) == pytest.approx(good)
     own, theirs = (
         table(predicted(r, EVENTS, tmp_path / n, save_draws=True), "draws")[:, 0]
         for n, r in (("a", mixed), ("b", run))

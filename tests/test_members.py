@@ -8,12 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from toy import predicted, table, toy_config, toy_events, write_config
+from toy import predicted, read_metadata, table, toy_config, toy_events, write_config
 
 import bdgcnn
 from bdgcnn.posterior import METHODS
 from bdgcnn.run.members import owners
 from bdgcnn.stats.predictions import spread_ratio
+from bdgcnn.training.prior_check import prior_check
 from bdgcnn.training.problem import bootstrap_weights
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -89,14 +90,36 @@ def test_runs_on_other_events_or_inputs_are_never_mixed(run, training_file, tmp_
 
 
 def test_a_warm_start_begins_where_the_point_run_ended(training_file, tmp_path):
-    point = bdgcnn.train(toy_config(training_file, tmp_path / "point", posterior={"method": "point"}))
+    point = bdgcnn.train(toy_config(training_file, tmp_path / "point", posterior__method="point"))
     changes = {
         "posterior__warm_start": str(point.folder),
         "training__learning_rate": 1e-9,
         "training__epochs": 1,
     }
-    for member in bdgcnn.train(toy_config(training_file, tmp_path / "warm", **changes)).members:
-        torch.testing.assert_close(*map(bdgcnn.nn.mean_weights, (member.network, point.members[0].network)))
+    warm = bdgcnn.train(toy_config(training_file, tmp_path / "warm", **changes))
+    for pair in zip(warm.members, point.members, strict=True):
+        torch.testing.assert_close(*(bdgcnn.nn.mean_weights(member.network) for member in pair))
+    with pytest.raises(bdgcnn.InputError, match="a start of its own"):
+        bdgcnn.train(toy_config(training_file, tmp_path / "more", posterior__members=3, **changes))
+
+
+def test_events_of_zero_weight_do_not_narrow_the_posterior(training_file, tmp_path):
+    posterior, spreads = {"method": "hmc", "hmc": {"warmup": 30, "samples": 40}}, []
+    for key, epochs in (("data__weight", 2), ("data__cut", 10)):
+        changes = {key: "energy > 37", "training__epochs": epochs}
+        trained = bdgcnn.train(toy_config(training_file, tmp_path / key, posterior=posterior, **changes))
+        spreads.append(table(predicted(trained, EVENTS, tmp_path / key), "std").mean())
+    assert spreads[0] == pytest.approx(spreads[1], rel=0.3)
+
+
+def test_too_few_draws_for_the_members_are_told(run, new_file, tmp_path):
+    (output,) = bdgcnn.predict(run, new_file, tmp_path, draws=1)
+    assert "1 of the run's 2 members go unused" in read_metadata(output)["warnings"][0]
+
+
+def test_a_very_deep_network_gets_a_prior(training_file, tmp_path):
+    config = toy_config(training_file, tmp_path / "run", model__edge_layers=16, model__widths=[8] * 4)
+    assert 0.5 < prior_check(bdgcnn.load_config(config), tmp_path)["gain"] < 3
 
 
 def test_annealing_raises_beta_and_keeps_no_epoch_from_before(training_file, tmp_path):

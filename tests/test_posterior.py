@@ -18,6 +18,7 @@ class Regression:
 
     def __init__(self, network, x, y, batch_size):
         self.network, self.x, self.y, self.events, self.batch_size = network, x, y, len(x), batch_size
+        self.effective_events = self.events
 
     def epoch(self, index, augmented=True):
         order = torch.randperm(self.events, generator=torch.Generator().manual_seed(index))

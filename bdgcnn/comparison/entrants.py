@@ -17,6 +17,7 @@ from bdgcnn.run import Run
 from bdgcnn.run.network import named_layers
 from bdgcnn.run.trained import Scorer
 from bdgcnn.stats.performance import Scoreboard
+from bdgcnn.stats.predictions import entropy
 
 _ROW = np.dtype([("source", np.int32), ("entry", np.int64), ("slot", np.int32)])
 
@@ -80,8 +81,16 @@ class Entrant:
             name: float(np.mean([kl_divergence(own[name]).item() for own in layers])) for name in layers[0]
         }
         nll = np.mean([record["nll"] for member in members for record in member.history if record["kept"]])
-        nll, kl = float(nll * self.run.sample["splits"]["train"]), sum(gained.values())
-        return {"information_gained": gained, "training_nll": nll, "kl": kl, "description_length": nll + kl}
+        events, kl = self.run.sample["effective_training_events"], sum(gained.values())
+        beta = np.mean([member.config.posterior.beta for member in members])
+        return {
+            "information_gained": gained,
+            "training_nll": events * nll,
+            "kl": kl,
+            "description_length": events * nll + kl,
+            "tempered_description_length": events * nll + beta * kl,
+            "description_length_without_model": events * entropy(np.array([*self.run.class_priors.values()])),
+        }
 
 
 def keep_common_events(entrants: list[Entrant]) -> np.ndarray:

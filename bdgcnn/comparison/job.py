@@ -42,14 +42,13 @@ def compare(
         )
     sources = labelled_sources(files, first, with_data_settings(first.config, settings))
     alpha = first.config.conformal.alpha if alpha is None else alpha
-    entrants = {name: Entrant(run, sources, settings, draws, alpha) for name, run in named.items()}
-    event_hashes = keep_common_events(list(entrants.values()))
     shares = None
     if average:
-        mixed, fitted = joining.average(loaded, folder / "average", overwrite=overwrite)
-        shares = dict(zip(named, fitted, strict=True))
-        entrants["(average)"] = Entrant(mixed, sources, settings, draws, alpha)
-        keep_common_events(list(entrants.values()))
+        moved = [setting for setting in settings if setting.startswith("data.files")]
+        mixed, fitted = joining.average(loaded, folder / "average", settings=moved, overwrite=overwrite)
+        shares, named = dict(zip(named, fitted, strict=True)), named | {"(average)": mixed}
+    entrants = {name: Entrant(run, sources, settings, draws, alpha) for name, run in named.items()}
+    event_hashes = keep_common_events(list(entrants.values()))
     return write_comparison(entrants, event_hashes, sources, shares, folder, overwrite)
 
 

@@ -34,8 +34,12 @@ class Clouds:
 
         Points are sorted by position and features, so that ties do not depend on how they were stored.
         """
-        ptr = data.ptr if "ptr" in data else torch.tensor([0, len(data.x)], device=data.x.device)
-        cloud = cloud_of_point(ptr, len(data.x))
+        cloud = data.batch if "batch" in data else data.x.new_zeros(len(data.x), dtype=torch.int64)
+        ptr = (
+            data.ptr
+            if "ptr" in data
+            else torch.cat([cloud.new_zeros(1), cloud.bincount(minlength=1).cumsum(0)])
+        )
         order = torch.arange(len(cloud), device=cloud.device)
         for key in reversed([cloud, *data.pos.T, *data.x.T]):
             order = order[key[order].argsort(stable=True)]

@@ -50,7 +50,9 @@ class Neighbours:
         if not has_kernels(values):
             return self.reduce(self.gather(values), "max")
         table, points = self.table.int().contiguous(), len(values)
-        if len(table) != points or (points and (table[:, 0].min() < 0 or table.max() >= points)):
+        filled = table >= 0
+        has_gaps = (filled[:, 1:] & ~filled[:, :-1]).any() or not filled[:, 0].all()
+        if len(table) != points or has_gaps or (table >= points).any():
             raise ValueError(f"This graph was not built from these {points} points.")
         width = values.shape[1]
         padded = functional.pad(values, (0, -width % max_kernels.STRIP)).contiguous()

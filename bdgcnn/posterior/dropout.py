@@ -10,7 +10,7 @@ from bdgcnn.posterior.point import Point
 
 
 class Dropout(Point):
-    """Dropping a layer's input is zeroing a row of its matrix. Raw features and biases are never dropped."""
+    """Dropping a layer's input is zeroing a row of its matrix. The first layer and biases are spared."""
 
     def _rows(self) -> tuple[Tensor, Tensor]:
         """For each weight: its row, counted over all layers, and that row's chance of being kept."""

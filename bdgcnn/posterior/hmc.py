@@ -51,11 +51,13 @@ class Hmc(Point):
             last.prior_log_scale.exp().item(),
         )
 
+        power = problem.effective_events / problem.events / self.settings.hmc.beta
+
         def potential(vector: Tensor) -> Tensor:
             matrix = vector.view(last.mean.shape)
             nll = problem.nll(torch.addmm(matrix[-1], features, matrix[:-1]).unsqueeze(0), all_targets)
             prior = 0.5 * ((vector - prior_mean) / scale).square().sum()
-            return problem.total(nll, all_weights) / self.settings.hmc.beta + prior
+            return power * problem.total(nll, all_weights) + prior
 
         return potential
 

@@ -71,7 +71,7 @@ class Laplace(Point):
                 squares[part] += (part.left.T @ matrix @ part.right).square()
         with torch.no_grad():
             for part, layer in zip(self._parts, bayesian_layers(self.network), strict=True):
-                curvature = squares[part] * (problem.events / seen / self.settings.beta)
+                curvature = squares[part] * (problem.effective_events / seen / self.settings.beta)
                 precision = evidence_precision(curvature, (layer.mean - layer.prior_mean).square().sum())
                 layer.prior_log_scale.copy_(-0.5 * precision.log())
                 part.std.copy_((curvature + precision).rsqrt())

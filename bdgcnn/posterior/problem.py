@@ -17,6 +17,8 @@ class Batch(NamedTuple):
 
 class Problem(Protocol):
     events: int
+    #: (Σw)²/Σw²: how many unweighted events hold as much information. The prior is weighed against this.
+    effective_events: float
 
     def epoch(self, index: int, augmented: bool = True) -> Iterator[Batch]:
         """Every event once, in an order that depends on `index`."""

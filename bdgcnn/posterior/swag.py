@@ -35,7 +35,7 @@ class Swag(Point):
                 weights, penalty = fitting.step(generator)
                 nll = problem.nll(problem.outputs(batch.inputs, weights), batch.targets)
                 loss = problem.total(nll, batch.weights) / len(nll)
-                loss = loss + self.settings.beta / problem.events * penalty
+                loss = loss + self.settings.beta / problem.effective_events * penalty
                 iterate -= spec.learning_rate * torch.autograd.grad(loss, fitting.mean)[0]
                 # Measured from the start, so that the variance is not lost to rounding.
                 moved = iterate - start

@@ -71,16 +71,17 @@ class Draws:
                         (member, places, weights[:1] if (weights == weights[0]).all() else weights)
                     )
 
+    @property
+    def members_used(self) -> int:
+        return len(self._parts)
+
     def logits(self, clouds: Clouds) -> np.ndarray:
         """[draws, clouds, channels] in float64."""
-        first = self._parts[0][0]
-        clouds, logits = (
-            clouds.to(first.device),
-            np.empty((self.count, len(clouds), len(first.config.channels))),
-        )
+        logits = np.empty((self.count, len(clouds), len(self._parts[0][0].config.channels)))
+        placed = {device: clouds.to(device) for device in {member.device for member, _, _ in self._parts}}
         for member, places, weights in self._parts:
             with torch.no_grad(), torch_settings(member.network, member.device):
-                own = member.network.logits(clouds, weights, torch.float64)
+                own = member.network.logits(placed[member.device], weights, torch.float64)
             logits[places] = own.cpu().numpy() / member.temperature
         if not np.isfinite(logits).all():
             raise JobError("The network's output is not finite: its training diverged.")

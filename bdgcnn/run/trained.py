@@ -102,6 +102,11 @@ class Scorer:
             )
             if always
         ]
+        if unused := len(run.members) - self.networks.members_used:
+            self.warnings.append(
+                f"With {self.draws} draw(s), {unused} of the run's {len(run.members)} members go unused, so "
+                "the spread over draws is too small. Raise --draws."
+            )
         for warning in self.warnings:
             log.warning("%s", warning)
 

@@ -15,6 +15,7 @@ from bdgcnn.data.sources import Source
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, FittedEvents, assign_splits, digest
 from bdgcnn.errors import InputError
 from bdgcnn.progress import log
+from bdgcnn.stats.weighted import effective_count
 
 # Enough for a temperature and for quantiles; more would only cost time and memory.
 MOST_VALIDATION_EVENTS = 20_000
@@ -102,6 +103,7 @@ class Dataset:
     def summary(self) -> dict[str, Any]:
         return {
             "splits": {name: len(getattr(self, name)) for name in SPLITS},
+            "effective_training_events": effective_count(self.sample.rows["weight"][self.train]),
             "digests": {name: self._digest(getattr(self, name)) for name in SPLITS},
             **self.tally.as_dict(),
             "files": [

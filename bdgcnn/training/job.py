@@ -36,12 +36,18 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
     members = {n: Member.untrained(whole.replace(seed=member_seed(config.seed, n)), device) for n in numbers}
     members[numbers[0]].posterior.check_can_train()
     earlier = load(spec.warm_start, "cpu") if spec.warm_start else None
+    if earlier and len(earlier.members) < spec.members:
+        # Members that share a start stay alike, which would halve the error bars.
+        raise InputError(
+            f"posterior.warm_start: {earlier.folder} has {len(earlier.members)} member(s), and each of these "
+            f"{spec.members} needs a start of its own. Give both runs the same posterior.members."
+        )
     dataset = Dataset.prepare(config, sources)
     inputs = Inputs(dataset.recorded_in(config), *dataset.scalings())
     if earlier:
-        check_same_sample(earlier, config, dataset, "posterior.warm_start")
+        check_same_sample(earlier, inputs, dataset, "posterior.warm_start")
         for number, member in members.items():
-            _start_from(earlier.members[(number - 1) % len(earlier.members)], member)
+            _start_from(earlier.members[number - 1], member)
 
     gain = default_gain(inputs, dataset)
     log.info(

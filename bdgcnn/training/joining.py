@@ -13,17 +13,20 @@ from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path
 from bdgcnn.progress import log
 from bdgcnn.run import Run, load
-from bdgcnn.run.members import Draws, Member
+from bdgcnn.run.inputs import Inputs
+from bdgcnn.run.members import Draws, Member, owners
 from bdgcnn.run.trained import probabilities
 from bdgcnn.stats.calibration import fit_mixture
 from bdgcnn.training.calibration import check_run_folder, finish_run, validation_logits
 from bdgcnn.training.dataset import Dataset
 
+FEWEST_DRAWS_OF_AN_AVERAGE = 64
 
-def check_same_sample(run: Run, config: Config, dataset: Dataset, purpose: str) -> None:
+
+def check_same_sample(run: Run, inputs: Inputs, dataset: Dataset, purpose: str) -> None:
     """Otherwise one model's training events could be the calibration or test events of the other."""
     for key in ("channels", "points", "event_features"):
-        if run.config.model_dump_json(include={key}) != config.model_dump_json(include={key}):
+        if run.config.model_dump_json(include={key}) != inputs.config.model_dump_json(include={key}):
             raise InputError(f"{purpose}: {run.folder} has other `{key}`, so its networks take other inputs.")
     ours = dataset.summary()
     if any(run.sample[key] != ours[key] for key in ("splits", "digests")):
@@ -31,6 +34,14 @@ def check_same_sample(run: Run, config: Config, dataset: Dataset, purpose: str) 
             f"{purpose}: {run.folder} was trained on other events, weights or splits, or its files have "
             "changed since."
         )
+    for theirs, own in (
+        (run.inputs.point_scaling, inputs.point_scaling),
+        (run.inputs.event_scaling, inputs.event_scaling),
+    ):
+        if not np.allclose([theirs.centre, theirs.spread], [own.centre, own.spread], rtol=1e-5, atol=0):
+            raise InputError(
+                f"{purpose}: {run.folder} scales its inputs otherwise. List the files in one order."
+            )
 
 
 def join(
@@ -46,35 +57,41 @@ def join(
     """
     loaded = [run if isinstance(run, Run) else load(run) for run in runs]
     members = [dataclasses.replace(member, share=1.0) for run in loaded for member in run.members]
-    if len({(m.config.seed, m.config.model.model_dump_json(), m.config.posterior) for m in members}) < len(
-        members
-    ):
+    networks = {member.posterior.draws(0, 1).cpu().numpy().tobytes() for member in members}
+    if len(networks) < len(members):
         raise InputError("join: the same member is given twice. Give each job its own posterior.member.")
     config, dataset = _common_sample(loaded, output, settings, overwrite)
     planned = max(run.config.posterior.members for run in loaded)
     if len(members) < planned:
         log.warning("Joining %d members, where posterior.members is %d.", len(members), planned)
-    return _finish(members, loaded, config, dataset, overwrite)
+    draws = max(run.config.posterior.draws for run in loaded)
+    if len(members) != planned:
+        draws += -draws % len(members)
+    return _finish(members, draws, loaded[0], config, dataset, overwrite)
 
 
-def average(runs: Sequence[Run], output: str | Path, *, overwrite: bool = False) -> tuple[Run, list[float]]:
+def average(
+    runs: Sequence[Run], output: str | Path, *, settings: Sequence[str] = (), overwrite: bool = False
+) -> tuple[Run, list[float]]:
     """The mixture of the runs that has the lowest NLL on their validation split, and their shares in it."""
-    (config, dataset), true = _common_sample(runs, output, (), overwrite), []
+    (config, dataset), true = _common_sample(runs, output, settings, overwrite), []
     for run in runs:
         draws = Draws(run.members, run.config.posterior.draws)
         logits, channels, weights = validation_logits(draws, run.inputs, dataset)
         true.append(probabilities(logits, run.temperature).mean[np.arange(len(channels)), channels])
-    shares = fit_mixture(np.array(true), weights).tolist()
+    pairs = [(index, run, member) for index, run in enumerate(runs) for member in run.members]
+    fitted = fit_mixture(np.array(true), weights)
+    wanted = [fitted[at] * member.share / sum(m.share for m in run.members) for at, run, member in pairs]
+    # Shares are whole draws in the end, so those are what is stored and reported.
+    count = min(MAX_DRAWS, max(FEWEST_DRAWS_OF_AN_AVERAGE, 4 * len(pairs)))
+    given = np.bincount(owners(wanted, count), minlength=len(pairs)) / count
     members = [
-        dataclasses.replace(
-            member,
-            share=share * member.share / sum(other.share for other in run.members),
-            temperature=run.temperature * member.temperature,
-        )
-        for run, share in zip(runs, shares, strict=True)
-        for member in run.members
+        dataclasses.replace(member, share=share, temperature=run.temperature * member.temperature)
+        for (_, run, member), share in zip(pairs, given.tolist(), strict=True)
+        if share
     ]
-    return _finish(members, runs, config, dataset, overwrite), shares
+    shares = np.bincount([index for index, _, _ in pairs], given).tolist()
+    return _finish(members, count, runs[0], config, dataset, overwrite), shares
 
 
 def _common_sample(
@@ -86,16 +103,17 @@ def _common_sample(
     config = with_data_settings(runs[0].config, settings).replace(output=output)
     dataset = Dataset.prepare(config, find_sources(config.data.files))
     for run in runs:
-        check_same_sample(run, config, dataset, "The runs cannot be combined")
+        check_same_sample(
+            run, dataclasses.replace(runs[0].inputs, config=config), dataset, "The runs cannot be combined"
+        )
     return config, dataset
 
 
 def _finish(
-    members: list[Member], runs: Sequence[Run], config: Config, dataset: Dataset, overwrite: bool
+    members: list[Member], draws: int, first: Run, config: Config, dataset: Dataset, overwrite: bool
 ) -> Run:
     if len(members) > MAX_DRAWS:
         raise InputError(f"The runs have {len(members):,} members; the limit is {MAX_DRAWS:,}.")
-    draws = max(len(members), *(run.config.posterior.draws for run in runs))
-    posterior = config.posterior.replace(member=None, members=len(members), draws=draws)
+    posterior = config.posterior.replace(member=None, members=len(members), draws=min(draws, MAX_DRAWS))
     config = dataset.recorded_in(config.replace(posterior=posterior))
-    return finish_run(members, dataclasses.replace(runs[0].inputs, config=config), dataset, overwrite)
+    return finish_run(members, dataclasses.replace(first.inputs, config=config), dataset, overwrite)

@@ -92,14 +92,19 @@ class Trainer:
         return spec.beta * min(1.0, step / (spec.anneal * self.steps)) if spec.anneal else spec.beta
 
     def step(self, batch: Batch, generator: torch.Generator, step: int) -> Tensor:
-        """One update. Returns the loss, NLL and penalty without reading them, which would stall a GPU."""
+        """One update. Returns what `train_epoch` sums without reading it, which would stall a GPU."""
         weights, penalty = self.fitting.step(generator)
-        each = self.problem.nll(self.problem.outputs(batch.inputs, weights), batch.targets)
-        nll = self.problem.total(each, batch.weights) / len(each)
-        loss = nll + self.beta(step) / self.problem.events * penalty
+        outputs = self.problem.outputs(batch.inputs, weights)
+
+        def mean_nll(draws: Tensor) -> Tensor:
+            return self.problem.total(self.problem.nll(draws, batch.targets), batch.weights) / draws.shape[1]
+
+        nll = mean_nll(outputs)
+        loss = nll + self.beta(step) / self.problem.effective_events * penalty
         loss.backward()
         self.optimiser.step(self.config.training.learning_rate * rate_factor(step, self.steps))
-        return torch.stack([loss.detach(), nll.detach(), penalty.detach()])
+        of_one_draw = mean_nll(outputs[:1].detach()) if len(outputs) > 1 else nll
+        return torch.stack([loss, of_one_draw, penalty]).detach()
 
     def train_epoch(self, epoch: int, after_step: Callable[[], None]) -> dict[str, float]:
         # Seeded by epoch, so that an epoch depends on the ones before it only through the optimiser.

@@ -37,6 +37,8 @@ def default_gain(inputs: Inputs, dataset: Dataset) -> float:
             layer.prior_mean.data.zero_()
             layer.prior_log_scale.data.fill_(log_gain - 0.5 * math.log(layer.in_features))
         variance = np.square(prior_logits(network, clouds, DRAWS_FOR_GAIN, seed=0), dtype=float).mean()
+        # A deep network overflows at the wide end of the search.
+        variance = np.nan_to_num(variance, nan=1e100, posinf=1e100)
         return math.log(variance / inputs.config.model.logit_variance)
 
     # Rounded, so that members trained on different machines get the same prior.

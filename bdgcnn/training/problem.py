@@ -16,6 +16,7 @@ from bdgcnn.posterior.problem import Batch
 from bdgcnn.run.inputs import Inputs
 from bdgcnn.run.members import Member
 from bdgcnn.stats.calibration import NEGATIVE_WEIGHT_NLL_CAP
+from bdgcnn.stats.weighted import effective_count
 from bdgcnn.training.dataset import Dataset
 
 # Batches are gathered and scaled many at a time, which takes fewer calls and leaves the GIL to the training.
@@ -35,7 +36,8 @@ class Classification:
         self.member, self.inputs, self.dataset, self.config = member, inputs, dataset, member.config
         self.events, batch_size = len(dataset.train), self.config.training.batch_size
         self.steps_per_epoch = math.ceil(self.events / batch_size)
-        self._mean_weight = dataset.sample.rows["weight"][dataset.train].mean()
+        weights = dataset.sample.rows["weight"][dataset.train]
+        self._mean_weight, self.effective_events = weights.mean(), effective_count(weights)
         self._together = math.ceil(
             POINTS_PREPARED_AT_ONCE / (batch_size * dataset.sample.rows["size"].mean())
         )

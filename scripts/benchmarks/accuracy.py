@@ -26,7 +26,7 @@ def train_bdgcnn(arguments: argparse.Namespace, epochs: int) -> dict[str, float]
 
 
 def train_peer(arguments: argparse.Namespace, epochs: int) -> dict[str, float]:
-    """With the config's features and augmentation, and a temperature from its validation split."""
+    """With the config's point features and augmentation, and a temperature from its validation split."""
     import numpy as np
     import torch
 

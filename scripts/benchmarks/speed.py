@@ -31,7 +31,7 @@ def calls_per_second(call: Callable[[], object], device: str) -> float:
 
     call(), call()
     started, calls = finish(), 0
-    while finish() - started < SECONDS_PER_TRIAL:
+    while time.perf_counter() - started < SECONDS_PER_TRIAL:
         call()
         calls += 1
     return calls / (finish() - started)
@@ -110,10 +110,14 @@ def time_bdgcnn(arguments: argparse.Namespace, run: Path, draws: int) -> tuple[f
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from bdgcnn.config import load_config
     from bdgcnn.cores import granted_cores
 
+    if load_config(arguments.config, arguments.settings).posterior.method == "point":
+        raise SystemExit("A point estimate has no draws to time. Choose another posterior.method.")
     cores, draws, ours = granted_cores(), arguments.draws or 64, {}
     with tempfile.TemporaryDirectory() as folder:
+        train_briefly(arguments, Path(folder) / "warm_up", "posterior.members=1")  # compiles the kernels
         for count in sorted({1, cores}):
             run = Path(folder) / f"on{count}"
             with children_on(count):

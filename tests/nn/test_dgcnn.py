@@ -87,6 +87,8 @@ def test_a_pyg_batch_scores_the_same_in_any_order_of_points():
         logits = network(Batch.from_data_list(events))
         assert torch.equal(network(Batch.from_data_list(shuffled)), logits)
         torch.testing.assert_close(network(events[2]), logits[2:])
+        batch = Batch.from_data_list(events)
+        assert torch.equal(network(Data(x=batch.x, pos=batch.pos, batch=batch.batch)), logits)
 
 
 def test_every_parameter_is_bayesian_and_gets_a_gradient():

@@ -80,5 +80,6 @@ def test_compiled_gather_max_equals_plain_with_ties(sizes, k, width):
 def test_kernels_are_never_handed_indices_out_of_bounds():
     with pytest.raises(ValueError, match="ptr must rise"):
         knn(torch.randn(5, 2), torch.tensor([0, 9]), 2)
-    with pytest.raises(ValueError, match="not built from these"):
-        Neighbours(torch.tensor([[0, 7]])).gather_max(torch.randn(1, 4))
+    for row in ([0, 7], [0, -1, 0], [-1, -1]):
+        with pytest.raises(ValueError, match="not built from these"):
+            Neighbours(torch.tensor([row])).gather_max(torch.randn(1, 4))
