@@ -59,6 +59,7 @@ posterior:
 
 training:
   epochs: 24
+  keep: best
   augment:
     flip: [u, v]
     drop_points: 0.05

@@ -11,10 +11,13 @@ from scipy import stats
 from toy import predicted, read_metadata, table, toy_config, toy_events, write_config
 
 import bdgcnn
+from bdgcnn.data.sources import find_sources
 from bdgcnn.posterior import METHODS
+from bdgcnn.run.inputs import Inputs
 from bdgcnn.run.members import owners
 from bdgcnn.stats.predictions import spread_ratio
-from bdgcnn.training.prior_check import prior_check
+from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.priors import default_gain
 from bdgcnn.training.problem import bootstrap_weights
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -108,7 +111,9 @@ def test_events_of_zero_weight_do_not_narrow_the_posterior(training_file, tmp_pa
     for key, epochs in (("data__weight", 2), ("data__cut", 10)):
         changes = {key: "energy > 37", "training__epochs": epochs}
         trained = bdgcnn.train(toy_config(training_file, tmp_path / key, posterior=posterior, **changes))
-        spreads.append(table(predicted(trained, EVENTS, tmp_path / key), "std").mean())
+        spreads.append(
+            table(predicted(trained, EVENTS, tmp_path / key, settings="data.cut=null"), "std").mean()
+        )
     assert spreads[0] == pytest.approx(spreads[1], rel=0.3)
 
 
@@ -118,8 +123,10 @@ def test_too_few_draws_for_the_members_are_told(run, new_file, tmp_path):
 
 
 def test_a_very_deep_network_gets_a_prior(training_file, tmp_path):
-    config = toy_config(training_file, tmp_path / "run", model__edge_layers=16, model__widths=[8] * 4)
-    assert 0.5 < prior_check(bdgcnn.load_config(config), tmp_path)["gain"] < 3
+    changes = {"model__edge_layers": 16, "model__widths": [8] * 4, "points__max": 4}
+    config = bdgcnn.load_config(toy_config(training_file, tmp_path / "run", **changes))
+    dataset = Dataset.prepare(config, find_sources(config.data.files))
+    assert 0.5 < default_gain(Inputs(config, *dataset.scalings()), dataset) < 3
 
 
 def test_annealing_raises_beta_and_keeps_no_epoch_from_before(training_file, tmp_path):

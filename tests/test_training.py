@@ -42,8 +42,22 @@ def test_it_learns_and_logs_the_parts_of_the_loss(run):
     for record in history:
         assert record["loss"] == pytest.approx(record["nll"] + beta * record["kl"] / events)
     (kept,) = (record for record in history if record["kept"])
-    assert kept["validation_nll"] == min(record["validation_nll"] for record in history)
     assert kl_divergence(run.members[0].network).item() == pytest.approx(kept["kl"], rel=0.05)
+
+
+@pytest.mark.parametrize(("keep", "epoch"), [("latest", 3), ("best", 2)])
+def test_which_epochs_weights_are_kept(training_file, tmp_path, monkeypatch, keep, epoch):
+    nll, weights = iter([0.9, 0.50, 0.54, 0.58]), []
+
+    def validate(trainer):
+        weights.append(bdgcnn.nn.mean_weights(trainer.member.network).detach())
+        return {"validation_nll": next(nll), "validation_nll_error": 0.05, "validation_accuracy": 0.5}
+
+    monkeypatch.setattr(Trainer, "validate", validate)
+    changes = {"training__keep": keep, "training__epochs": 4, "posterior__members": 1}
+    trained = bdgcnn.train(toy_config(training_file, tmp_path / "run", **changes))
+    assert [record["epoch"] for record in trained.history if record["kept"]] == [epoch]
+    assert torch.equal(bdgcnn.nn.mean_weights(trained.members[0].network), weights[epoch - 1])
 
 
 def test_a_steps_gradient_is_that_of_the_elbo(run, monkeypatch):

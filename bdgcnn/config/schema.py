@@ -131,7 +131,7 @@ class Posterior(Section):
     member: Count | None = None
     bootstrap: bool = False
     draws: Annotated[Count, Field(le=MAX_DRAWS)] = 32
-    beta: Positive = 0.01
+    beta: Positive = 0.003
     anneal: Annotated[Number, Field(ge=0, le=1)] = 0.0
     warm_start: Location | None = None
     initial_sigma: Positive = 0.03
@@ -173,6 +173,7 @@ class Training(Section):
     epochs: Count = 30
     batch_size: Count = 128
     learning_rate: Positive = 0.01
+    keep: Literal["latest", "best"] = "latest"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["float32", "bf16"] = "float32"
     augment: Augment = Augment()

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 
 from bdgcnn.stats.predictions import softmax
-from bdgcnn.stats.weighted import effective_count, efficiency, weighted_mean
+from bdgcnn.stats.weighted import Estimate, effective_count, efficiency, weighted_mean
 
 BINS = 15
 # A negative weight rewards a wrong answer without end, so when fitting, such an event's NLL stops here.
@@ -54,16 +54,18 @@ def negative_log(probability: np.ndarray) -> np.ndarray:
     return -np.log(np.maximum(probability, np.finfo(np.float32).tiny), dtype=np.float64)
 
 
-def tempered_nll(logits: np.ndarray, channels: np.ndarray, weights: np.ndarray, temperature: float) -> float:
+def tempered_nll(
+    logits: np.ndarray, channels: np.ndarray, weights: np.ndarray, temperature: float
+) -> Estimate:
     """The NLL of the mean over draws of softmax(logits[draw, event] / temperature)."""
     return _capped_nll(
         softmax(logits / temperature).mean(axis=0)[np.arange(len(channels)), channels], weights
     )
 
 
-def _capped_nll(true_probability: np.ndarray, weights: np.ndarray) -> float:
+def _capped_nll(true_probability: np.ndarray, weights: np.ndarray) -> Estimate:
     nll = negative_log(true_probability)
-    return weighted_mean(np.where(weights < 0, np.minimum(nll, NEGATIVE_WEIGHT_NLL_CAP), nll), weights).value
+    return weighted_mean(np.where(weights < 0, np.minimum(nll, NEGATIVE_WEIGHT_NLL_CAP), nll), weights)
 
 
 def fit_mixture(true_probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -75,7 +77,7 @@ def fit_mixture(true_probabilities: np.ndarray, weights: np.ndarray) -> np.ndarr
 
     def cost(logits: np.ndarray) -> float:
         shares = softmax(logits)
-        return count * _capped_nll(shares @ true_probabilities, weights) + negative_log(shares).sum()
+        return count * _capped_nll(shares @ true_probabilities, weights).value + negative_log(shares).sum()
 
     return softmax(minimize(cost, np.zeros(len(true_probabilities)), method="L-BFGS-B").x)
 
@@ -83,8 +85,8 @@ def fit_mixture(true_probabilities: np.ndarray, weights: np.ndarray) -> np.ndarr
 def fit_temperature(logits: np.ndarray, channels: np.ndarray, weights: np.ndarray) -> float:
     count = effective_count(weights)
 
-    def cost(log_temperature: float) -> float:
-        nll = tempered_nll(logits, channels, weights, float(np.exp(log_temperature)))
+    def cost(log_temperature: float) -> Estimate:
+        nll = tempered_nll(logits, channels, weights, float(np.exp(log_temperature))).value
         return nll + 0.5 * (log_temperature / LOG_TEMPERATURE_SPREAD) ** 2 / count
 
     return float(np.exp(minimize_scalar(cost, bounds=(-3, 3), method="bounded", options={"xatol": 1e-3}).x))

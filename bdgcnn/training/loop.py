@@ -64,8 +64,8 @@ class Trainer:
         )
 
     def fit(self, name: str, after_step: Callable[[], None], began: float) -> None:
-        """Train, and keep the epoch that does best on the validation split."""
-        best, best_state = 0, None
+        """Train, and go back to an earlier epoch if the validation split says so."""
+        best, best_state, lowest = 0, None, math.inf
         for epoch in range(self.config.training.epochs):
             started = time.perf_counter()
             record = {"epoch": epoch + 1, **self.train_epoch(epoch, after_step), **self.validate()}
@@ -73,8 +73,12 @@ class Trainer:
             self.history.append(record | {"seconds": now - started, "elapsed": now - began})
             self.log(name, self.history[-1])
             # An epoch from before β has its full value belongs to another posterior.
-            too_early = self.beta((best + 1) * self.problem.steps_per_epoch) < self.config.posterior.beta
-            if too_early or record["validation_nll"] <= self.history[best]["validation_nll"]:
+            if self.beta(epoch * self.problem.steps_per_epoch) < self.config.posterior.beta:
+                lowest = math.inf
+            lowest = min(lowest, record["validation_nll"])
+            # Earlier epochs still carry the noise of a high learning rate, so they must be clearly better.
+            margin = record["validation_nll_error"] if self.config.training.keep == "latest" else 0.0
+            if record["validation_nll"] <= lowest + margin:
                 best, best_state = epoch, copy.deepcopy(self.posterior.state_dict())
         assert best_state is not None
         self.posterior.load_state_dict(best_state)
@@ -123,8 +127,10 @@ class Trainer:
         """With as many draws as a step has, and at its best temperature, since the run will have one."""
         draws = Draws([self.member], self.config.posterior.draws_per_step)
         logits, channels, weights = scored = validation_logits(draws, self.inputs, self.dataset)
+        nll = tempered_nll(logits, channels, weights, fit_temperature(*scored))
         return {
-            "validation_nll": tempered_nll(logits, channels, weights, fit_temperature(*scored)),
+            "validation_nll": nll.value,
+            "validation_nll_error": nll.error,
             "validation_accuracy": weighted_mean(
                 logits.mean(axis=0).argmax(axis=1) == channels, weights
             ).value,
