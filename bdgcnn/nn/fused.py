@@ -1,5 +1,7 @@
 """The compiled trunk of the DGCNN as a torch operation, spread over cores by cloud."""
 
+import threading
+import weakref
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -20,6 +22,8 @@ from bdgcnn.nn.kernels.matmul import TILE_COLUMNS
 GRADIENT_SHARDS = 8
 # Without gradients, a task takes about this many points through every draw while they are in cache.
 POINTS_PER_TASK = 768
+
+_spare_records = threading.local()
 
 
 def _floats(*shape: int) -> np.ndarray:
@@ -85,7 +89,20 @@ class _Pass:
         self.offsets = check_offsets(clouds.ptr, len(self.x))
         self.largest = int(np.diff(self.offsets).max(initial=0))
         self.graphs = np.empty((fused.graph_count, len(self.x), fused.k), np.int32)
-        self.records = _floats(len(self.x) if keep else 0, fused.record_width)
+        self.records = self._borrow_records() if keep else _floats(0, fused.record_width)
+
+    def _borrow_records(self) -> np.ndarray:
+        """An earlier step's memory if it is large enough: faulting in new pages costs a tenth of a step."""
+        spares, shape = (
+            _spare_records.__dict__.setdefault("arrays", []),
+            (len(self.x), self.fused.record_width),
+        )
+        size = shape[0] * shape[1]
+        memory = spares.pop() if spares else None
+        if memory is None or len(memory) < size:
+            memory = _floats(size + size // 8)
+        weakref.finalize(self, spares.append, memory)
+        return memory[:size].reshape(shape)
 
     def forward(self) -> Tensor:
         fused = self.fused
