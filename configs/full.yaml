@@ -56,6 +56,7 @@ posterior:
   members: 3
   draws: 24
   beta: 0.03
+  initial_sigma: 0.03
 
 training:
   epochs: 24

@@ -134,7 +134,7 @@ class Posterior(Section):
     beta: Positive = 0.003
     anneal: Annotated[Number, Field(ge=0, le=1)] = 0.0
     warm_start: Location | None = None
-    initial_sigma: Positive = 0.03
+    initial_sigma: Positive = 0.012
     objective: Literal["elbo", "predictive"] = "elbo"
     objective_draws: Annotated[Integer, Field(ge=2, le=64)] = 2
     dropout: Dropout = Dropout()
