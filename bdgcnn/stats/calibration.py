@@ -85,7 +85,7 @@ def fit_mixture(true_probabilities: np.ndarray, weights: np.ndarray) -> np.ndarr
 def fit_temperature(logits: np.ndarray, channels: np.ndarray, weights: np.ndarray) -> float:
     count = effective_count(weights)
 
-    def cost(log_temperature: float) -> Estimate:
+    def cost(log_temperature: float) -> float:
         nll = tempered_nll(logits, channels, weights, float(np.exp(log_temperature))).value
         return nll + 0.5 * (log_temperature / LOG_TEMPERATURE_SPREAD) ** 2 / count
 
