@@ -155,14 +155,15 @@ def test_the_edm4hep_config(public_files, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "label"), [("nano_tt_v15", "Tau_decayMode"), ("uproot-issue513", "Jet.Flavor")]
+    ("name", "label", "confirmed"),
+    [
+        ("nano_tt_v15", "Tau_decayMode", []),
+        # Of ten events' jets, those without a flavour have no tracks either.
+        ("uproot-issue513", "Jet.Flavor", ["channels={quark: [1, 2, 3, 4, 5], gluon: 21}"]),
+    ],
 )
-def test_starter_configs_train(public_files, tmp_path, cli, name, label):
+def test_starter_configs_train(public_files, tmp_path, cli, name, label, confirmed):
     assert cli("inspect", public_files / f"{name}.root", "--starter-config", tmp_path / "c.yaml")[0] == 0
-    settings = [
-        f"output={tmp_path / 'run'}",
-        "training.epochs=1",
-        "data.split={validation: 0.2, test: 0.35}",
-    ]
-    run = bdgcnn.train(bdgcnn.load_config(tmp_path / "c.yaml", settings))
+    settings = [f"output={tmp_path / 'run'}", "training.epochs=1", "data.split={validation: 0.2, test: 0.35}"]
+    run = bdgcnn.train(bdgcnn.load_config(tmp_path / "c.yaml", settings + confirmed))
     assert run.config.data.label == label and np.isfinite(run.history[0]["loss"])
