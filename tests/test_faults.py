@@ -15,6 +15,7 @@ import torch
 from toy import read_ntuple, snapshot, toy_config, write_config
 
 import bdgcnn
+from bdgcnn import cores
 from bdgcnn.cli import main
 from bdgcnn.data.ntuple import NtupleWriter
 from bdgcnn.run.folder import RUN_FILES
@@ -29,7 +30,9 @@ def in_child(prepare, *arguments):
     """Run a command in a forked process, after `prepare` has set the trap. Returns its exit code."""
 
     def child():
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        # OpenMP's and MKL's threads do not survive a fork, so the child keeps to one core.
+        torch.set_num_threads(1)
+        cores.job_cores = lambda: 1
         prepare()
         sys.exit(main([str(argument) for argument in arguments]))
 

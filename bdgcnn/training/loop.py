@@ -43,7 +43,10 @@ def train_members(members: Mapping[int, Member], inputs: Inputs, dataset: Datase
                 raise CancelledError
             bar.update()
 
-        trainers[number].fit(f"member {number}  " * (first.config.posterior.members > 1), after_step, began)
+        name = f"member {number}  " * (first.config.posterior.members > 1)
+        # Again in each lane, since MKL keeps its number of threads by thread.
+        with torch_settings(first.network, first.device):
+            trainers[number].fit(name, after_step, began)
 
     with torch_settings(first.network, first.device):
         with progress_bar(sum(trainer.steps for trainer in trainers.values()), "training", "step") as bar:
