@@ -36,20 +36,27 @@ def predict(
     save_draws: bool = False,
     alpha: float | None = None,
     settings: Sequence[str] = (),
+    shard: tuple[int, int] = (1, 1),
     overwrite: bool = False,
 ) -> list[Path]:
     """Write `output/<stem>.bdgcnn.root` for each file, and return those paths.
 
     An ntuple that was made from the same file, model and settings is kept, so a killed job can start again.
+    `shard=(k, n)` does every n-th file from the k-th on, under the names that one job would give them.
     """
-    run = run if isinstance(run, Run) else load(run)
-    job = _Job(Scorer(run, draws, alpha), with_data_settings(run.config, settings), save_draws)
-    sources = _without_own_outputs(given_sources(files), local_path(output))
-    targets = output_paths(sources, local_path(output))
-    waiting = [pair for pair in zip(sources, targets, strict=True) if job.is_needed(*pair, overwrite)]
-    for source, target in waiting:
+    if not 1 <= shard[0] <= shard[1]:
+        raise InputError(f"--shard K/N needs 1 <= K <= N, unlike {shard[0]}/{shard[1]}.")
+    job = Prediction(run, draws=draws, save_draws=save_draws, alpha=alpha, settings=settings)
+    pairs = plan(files, output)[shard[0] - 1 :: shard[1]]
+    for source, target in [pair for pair in pairs if job.is_needed(*pair, overwrite)]:
         job.write(source, target, overwrite)
-    return targets
+    return [target for _, target in pairs]
+
+
+def plan(files: Files, output: str | Path) -> list[tuple[Source, Path]]:
+    """Each input with the path of its ntuple."""
+    sources = _without_own_outputs(given_sources(files), local_path(output))
+    return list(zip(sources, output_paths(sources, local_path(output)), strict=True))
 
 
 def _without_own_outputs(sources: list[Source], folder: Path) -> list[Source]:
@@ -68,9 +75,21 @@ def output_paths(sources: Sequence[Source], folder: Path) -> list[Path]:
     return [folder / f"{name}.bdgcnn.root" for name in relative]
 
 
-class _Job:
-    def __init__(self, scorer: Scorer, config: Config, save_draws: bool) -> None:
-        self.scorer, self.config, self.save_draws = scorer, config, save_draws
+class Prediction:
+    """A run with the options of `predict`."""
+
+    def __init__(
+        self,
+        run: Run | str | Path,
+        *,
+        draws: int | None,
+        save_draws: bool,
+        alpha: float | None,
+        settings: Sequence[str],
+    ) -> None:
+        run = run if isinstance(run, Run) else load(run)
+        self.scorer, self.config = Scorer(run, draws, alpha), with_data_settings(run.config, settings)
+        self.save_draws = save_draws
 
     def recipe(self, tree: Tree) -> dict[str, Any]:
         """All that decides an ntuple's content."""

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     predict = add(_predict, "run", *_SCORING)
     predict.add_argument("files", metavar="FILE", nargs="+", help="paths, globs or URLs")
+    predict.add_argument(
+        "--shard", metavar="K/N", type=_shard, default=(1, 1), help="do every N-th file, from the K-th on"
+    )
     predict.add_argument("--save-draws", action="store_true", help="also write each draw's probabilities")
 
     add(_evaluate, "run", *_SCORING).add_argument(
@@ -76,6 +80,17 @@ def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("output", "draws", "alpha", "settings", "overwrite")}
 
 
+def _shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)):
+        raise argparse.ArgumentTypeError(f"expected K/N, such as 3/10, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def prediction_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options of `predict` that decide an ntuple's content."""
+    return {name: getattr(arguments, name) for name in ("draws", "save_draws", "alpha", "settings")}
+
+
 def _train(arguments: argparse.Namespace) -> None:
     """train, calibrate, and report on the test split"""
     config = bdgcnn.load_config(arguments.config, arguments.settings)
@@ -85,7 +100,8 @@ def _train(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     """write a probability ntuple for each file"""
     run = bdgcnn.load(arguments.run, arguments.device)
-    bdgcnn.predict(run, arguments.files, save_draws=arguments.save_draws, **_shared(arguments))
+    place = {name: getattr(arguments, name) for name in ("output", "shard", "overwrite")}
+    bdgcnn.predict(run, arguments.files, **place, **prediction_options(arguments))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
