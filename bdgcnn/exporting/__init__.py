@@ -1,0 +1,5 @@
+"""A run as one ONNX file."""
+
+from bdgcnn.exporting.job import export
+
+__all__ = ["export"]

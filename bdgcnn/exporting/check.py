@@ -1,0 +1,117 @@
+"""An exported model, run in onnxruntime, against what `predict` computes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime
+
+from bdgcnn.errors import JobError
+from bdgcnn.exporting.events import Event, Values, count_points, take_points
+from bdgcnn.exporting.inputs import EVENT_PREFIX, POINT_PREFIX
+from bdgcnn.exporting.near_ties import narrowest_choice
+from bdgcnn.progress import progress_bar
+from bdgcnn.run.trained import Scorer
+from bdgcnn.stats.conformal import in_set
+from bdgcnn.stats.predictions import Predictions
+
+# Rounding alone moves a draw's probability by about 1e-6.
+TOLERANCE = 1e-4
+# It swaps neighbours whose distances are up to about 1e-6 apart, and a swap can move a draw by any amount.
+NEAR_TIE = 1e-5
+# Swaps must also be too rare to matter. They usually come to 1e-6.
+MAX_AVERAGE_DIFFERENCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """`swapped_draws` differ by more than rounding. `largest_difference` is of a mean probability."""
+
+    events: int
+    swapped_draws: int
+    largest_difference: float
+
+
+class Exported:
+    """A serialised model, called as a framework would: one tau at a time, on one thread."""
+
+    def __init__(self, model: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def __call__(self, points: Values, event_features: Values) -> Values:
+        feed = {POINT_PREFIX + text: values for text, values in points.items()}
+        feed |= {EVENT_PREFIX + text: values for text, values in event_features.items()}
+        return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
+
+
+def check_model(model: bytes, scorer: Scorer, events: Sequence[Event]) -> Agreement:
+    """Raise JobError unless the model agrees with `scorer`."""
+    exported, random = Exported(model), np.random.default_rng(0)
+    differences, swapped = [], 0
+    with progress_bar(len(events), "checking", "event") as bar:
+        for event in events:
+            shuffled = take_points(event.points, random.permutation(count_points(event.points)))
+            outputs = exported(shuffled, event.event_features)
+            ((_, expected),) = scorer.score(event.prepared, np.arange(1))
+            swapped += _count_swaps(outputs["draws"], expected.draws[:, 0], scorer, event)
+            _check_summaries(outputs, scorer, event)
+            differences.append(np.abs(outputs["prob"] - expected.mean[0]).max())
+            bar.update(1)
+    if (average := np.mean(differences)) > MAX_AVERAGE_DIFFERENCE:
+        raise _refusal(f"so many neighbours are tied that probabilities differ by {average:.2g} on average")
+    _check_unscored(exported, max(events, key=lambda event: count_points(event.points)))
+    return Agreement(len(events), swapped, float(max(differences)))
+
+
+def _count_swaps(draws: np.ndarray, expected: np.ndarray, scorer: Scorer, event: Event) -> int:
+    """A draw may differ only if its own network has a near-tie in this event."""
+    differences = np.abs(draws - expected).max(axis=1)
+    differing = np.flatnonzero(~(differences <= TOLERANCE)).tolist()
+    for draw in differing:
+        gap = narrowest_choice(scorer.run, draw, scorer.run.inputs.clouds(event.prepared))
+        if gap > NEAR_TIE or np.isnan(differences[draw]):
+            raise _refusal(f"draw {draw} differs by {differences[draw]:.2g} for {event.origin}")
+    return len(differing)
+
+
+def _check_summaries(outputs: Values, scorer: Scorer, event: Event) -> None:
+    """Against the model's own draws, so that a swapped neighbour excuses nothing here."""
+    own = Predictions(outputs["draws"][:, None])
+    for name, expected in (
+        ("prob", own.mean),
+        ("std", own.std),
+        ("pred", own.mean.argmax(axis=1)),
+        ("entropy", own.entropy),
+        ("mutual_info", own.mutual_information),
+        ("inset", in_set(scorer.conformal.pvalues(own), scorer.alpha)),
+    ):
+        if not np.allclose(outputs[name], expected, rtol=0, atol=TOLERANCE):
+            raise _refusal(f"its output {name!r} differs for {event.origin}")
+
+
+def _check_unscored(exported: Exported, event: Event) -> None:
+    for fault, points, event_features in _faulty_inputs(event):
+        outputs = exported(points, event_features)
+        pred, inset = outputs.pop("pred"), outputs.pop("inset")
+        if pred != -1 or inset.any() or not all(np.isnan(values).all() for values in outputs.values()):
+            raise _refusal(f"it scores an event with {fault}")
+
+
+def _faulty_inputs(event: Event) -> Iterator[tuple[str, Values, Values]]:
+    points, features = event.points, event.event_features
+    yield "no points", take_points(points, slice(0)), features
+    for value in (np.nan, np.inf, -np.inf):
+        for text, values in points.items():
+            yield f"{value} in {text}", points | {text: np.append(values[:-1], value)}, features
+        for text in features:
+            yield f"{value} in {text}", points, features | {text: np.array([value])}
+
+
+def _refusal(reason: str) -> JobError:
+    return JobError(
+        f"In onnxruntime {onnxruntime.__version__}, the exported model disagrees with predict: {reason}. "
+        "Nothing was written."
+    )
