@@ -11,9 +11,13 @@ if TYPE_CHECKING:
     from bdgcnn.comparison import compare
     from bdgcnn.config import load_config
     from bdgcnn.evaluation import evaluate
+    from bdgcnn.exporting import export
+    from bdgcnn.measurement import fractions
     from bdgcnn.prediction import predict
+    from bdgcnn.robustness import stress
     from bdgcnn.run import load
-    from bdgcnn.training import join, train
+    from bdgcnn.selection import select
+    from bdgcnn.training import join, recalibrate, train
 
 __all__ = [
     "InputError",
@@ -21,11 +25,16 @@ __all__ = [
     "__version__",
     "compare",
     "evaluate",
+    "export",
+    "fractions",
     "join",
     "load",
     "load_config",
     "nn",
     "predict",
+    "recalibrate",
+    "select",
+    "stress",
     "train",
 ]
 
@@ -33,10 +42,15 @@ __all__ = [
 _HOMES = {
     "compare": "comparison",
     "evaluate": "evaluation",
+    "export": "exporting",
+    "fractions": "measurement",
     "join": "training",
     "load": "run",
     "load_config": "config",
     "predict": "prediction",
+    "recalibrate": "training",
+    "select": "selection",
+    "stress": "robustness",
     "train": "training",
 }
 

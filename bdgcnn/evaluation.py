@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from bdgcnn.config import Config, with_data_settings
-from bdgcnn.cores import one_ahead
-from bdgcnn.data.reader import Chunk, Reader
+from bdgcnn.config import Config, with_settings
+from bdgcnn.config.priors import GivenPriors
+from bdgcnn.data.reader import Chunk
 from bdgcnn.data.sources import Files, Source, find_sources, given_sources
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, assign_splits, digest
-from bdgcnn.data.trees import RootFile, open_tree
+from bdgcnn.data.streams import read_chunks
+from bdgcnn.data.trees import RootFile
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import check_free, check_writable, local_path
-from bdgcnn.progress import progress_bar
 from bdgcnn.report import REPORT_FILES, Report
 from bdgcnn.run import Run, load
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
 
 
 def evaluate(
@@ -27,6 +27,7 @@ def evaluate(
     output: str | Path,
     draws: int | None = None,
     alpha: float | None = None,
+    priors: GivenPriors | None = None,
     settings: Sequence[str] = (),
     overwrite: bool = False,
 ) -> dict[str, Any]:
@@ -35,44 +36,44 @@ def evaluate(
     Events that the run was fitted on are left out.
     """
     run = run if isinstance(run, Run) else load(run)
-    config, folder = with_data_settings(run.config, settings), local_path(output)
+    config, folder = with_settings(run.config, settings), local_path(output)
     check_writable(folder)
     check_free([folder / name for name in REPORT_FILES], overwrite)
-    sources = labelled_sources(files, run, config)
-    own_test_split, seen = files is None and config == run.config, 0
-    report = Report(Scorer(run, draws, alpha), config, sources, "The run's test split." * own_test_split)
-    for chunk in labelled_chunks(sources, config):
-        rows, usable = chunk.sample.rows, chunk.sample.is_usable
-        if own_test_split:
-            wanted = assign_splits(rows["event_hash"], config.data.split) == SPLITS.index("test")
-            seen += digest(rows[usable & wanted])
-        else:
-            wanted = ~run.was_fitted_on(chunk, config)
-            report.left_out += int((usable & ~wanted).sum())
+    held_out = HeldOut(run, files, config)
+    scorer = Scorer(run, draws, alpha, config, priors)
+    report = Report(scorer, held_out.sources, "The run's test split." * held_out.is_test_split)
+    for chunk, wanted in held_out.chunks("evaluating"):
         report.tally.add(chunk.tally)
-        report.add(chunk.sample, np.flatnonzero(usable & wanted))
-    if own_test_split and seen % DIGEST_RANGE != run.sample["digests"]["test"]:
-        raise InputError(
-            f"The files that {run.folder} was trained on have changed, and no longer hold its test split. "
-            "Name the files to evaluate."
-        )
+        report.add(chunk.sample, np.flatnonzero(chunk.sample.is_usable & wanted))
+    report.left_out = held_out.left_out
     return report.write(folder, overwrite)
 
 
-def labelled_chunks(sources: Sequence[Source], config: Config) -> Iterator[Chunk]:
-    """Every file is checked before the first is read."""
-    entries = 0
-    for source in sources:
-        with open_tree(source, config.data.tree) as tree:
-            Reader(tree, config, labelled=True)
-            entries += tree.entries
-    with progress_bar(entries, "evaluating", "entry") as bar:
-        for index, source in enumerate(sources):
-            with open_tree(source, config.data.tree) as tree:
-                for chunk in one_ahead(iter(Reader(tree, config, labelled=True))):
-                    chunk.sample.rows["source"] = index
-                    yield chunk
-                    bar.update(len(chunk.rows_per_entry))
+class HeldOut:
+    """The events of labelled files that a run was not fitted on; without files, its test split."""
+
+    def __init__(self, run: Run, files: Files | None, config: Config) -> None:
+        self.run, self.config, self.sources = run, config, labelled_sources(files, run, config)
+        self.is_test_split, self.left_out = files is None and config.data == run.config.data, 0
+
+    def chunks(self, description: str) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """Each chunk, and which of its rows are held out, whether or not they can be scored."""
+        run, seen = self.run, 0
+        for chunk in read_chunks(self.sources, self.config, description, labelled=True):
+            rows, usable = chunk.sample.rows, chunk.sample.is_usable
+            if self.is_test_split:
+                wanted = assign_splits(rows["event_hash"], run.config.data.split) == SPLITS.index("test")
+                wanted &= ~run.fitted_events.inherits(rows)
+                seen += digest(rows[usable & wanted])
+            else:
+                wanted = ~run.was_fitted_on(chunk, self.config)
+                self.left_out += int((usable & ~wanted).sum())
+            yield chunk, wanted
+        if self.is_test_split and seen % DIGEST_RANGE != run.sample["digests"]["test"]:
+            raise InputError(
+                f"The files that {run.folder} was trained on have changed, and no longer hold its test "
+                "split. Name the files to evaluate."
+            )
 
 
 def labelled_sources(files: Files | None, run: Run, config: Config) -> list[Source]:

@@ -10,7 +10,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from bdgcnn.config import Config, with_data_settings
+from bdgcnn.config import with_settings
+from bdgcnn.config.priors import GivenPriors
 from bdgcnn.cores import one_ahead
 from bdgcnn.data.ntuple import NTUPLE_FORMAT, Columns, NtupleWriter, read_metadata
 from bdgcnn.data.reader import Chunk, Reader
@@ -21,9 +22,8 @@ from bdgcnn.errors import InputError, JobError
 from bdgcnn.outputs import atomic_file, check_free, check_writable, local_path, to_json
 from bdgcnn.progress import log, progress_bar
 from bdgcnn.run import Run, load
-from bdgcnn.run.trained import Scorer
-from bdgcnn.stats.conformal import in_set
-from bdgcnn.stats.predictions import Predictions
+from bdgcnn.run.scoring import Scored, Scorer
+from bdgcnn.stats.ranks import in_set
 from bdgcnn.version import __version__
 
 
@@ -35,6 +35,7 @@ def predict(
     draws: int | None = None,
     save_draws: bool = False,
     alpha: float | None = None,
+    priors: GivenPriors | None = None,
     settings: Sequence[str] = (),
     shard: tuple[int, int] = (1, 1),
     overwrite: bool = False,
@@ -46,7 +47,7 @@ def predict(
     """
     if not 1 <= shard[0] <= shard[1]:
         raise InputError(f"--shard K/N needs 1 <= K <= N, unlike {shard[0]}/{shard[1]}.")
-    job = Prediction(run, draws=draws, save_draws=save_draws, alpha=alpha, settings=settings)
+    job = Prediction(run, draws=draws, save_draws=save_draws, alpha=alpha, priors=priors, settings=settings)
     pairs = plan(files, output)[shard[0] - 1 :: shard[1]]
     for source, target in [pair for pair in pairs if job.is_needed(*pair, overwrite)]:
         job.write(source, target, overwrite)
@@ -85,11 +86,14 @@ class Prediction:
         draws: int | None,
         save_draws: bool,
         alpha: float | None,
+        priors: GivenPriors | None,
         settings: Sequence[str],
     ) -> None:
         run = run if isinstance(run, Run) else load(run)
-        self.scorer, self.config = Scorer(run, draws, alpha), with_data_settings(run.config, settings)
-        self.save_draws = save_draws
+        self.config, self.save_draws = with_settings(run.config, settings), save_draws
+        self.scorer = Scorer(run, draws, alpha, self.config, priors)
+        if not run.reference:
+            log.warning("This run stored too little for bdgcnn_ood_pvalue. %s", run.upgrade_step)
 
     def recipe(self, tree: Tree) -> dict[str, Any]:
         """All that decides an ntuple's content."""
@@ -99,7 +103,10 @@ class Prediction:
             "package_version": __version__,
             "model_hash": run.model_hash,
             "channels": run.channels.names,
-            "class_priors": run.class_priors,
+            "class_priors": self.scorer.priors.shares,
+            "training_priors": run.class_priors,
+            "conformal": self.config.conformal.model_dump(exclude={"alpha"}),
+            "ood": self.config.ood.model_dump(),
             "alpha": self.scorer.alpha,
             "draws": self.scorer.draws,
             "seed": run.config.seed,
@@ -144,6 +151,7 @@ class Prediction:
                 ranges.add(chunk.sample)
                 bar.update(len(chunk.rows_per_entry))
             outcome = {
+                "priors_source": self.scorer.priors.source,
                 "entries": tree.entries,
                 "counts": tally.as_dict(),
                 "warnings": self.scorer.warnings + ranges.warnings(),
@@ -157,29 +165,31 @@ class Prediction:
             log.warning("%s", warning)
 
     def columns(self, chunk: Chunk) -> Columns:
-        sample, channels = chunk.sample, self.scorer.run.channels.names
+        sample = chunk.sample
         columns = {"bdgcnn_status": np.ascontiguousarray(sample.rows["status"])}
-        nothing = Predictions(np.zeros((self.scorer.draws, 0, len(channels)), np.float32))
-        for name, example, unscored in self.results(nothing):
+        for name, example, unscored in self.results(self.scorer.nothing(sample)):
             columns[name] = np.full((len(sample), *example.shape[1:]), unscored, example.dtype)
-        scored, at = np.flatnonzero(sample.is_scored), 0
-        for batch, predictions in self.scorer.score(sample, scored):
-            for name, values, _ in self.results(predictions):
-                columns[name][scored[at : at + len(batch)]] = values
-            at += len(batch)
+        chosen, at = np.flatnonzero(sample.is_scored), 0
+        for scored in self.scorer.score(sample, chosen):
+            for name, values, _ in self.results(scored):
+                columns[name][chosen[at : at + len(values)]] = values
+            at += len(scored.batch)
         if self.config.data.objects:
             columns = {name: ak.unflatten(column, chunk.rows_per_entry) for name, column in columns.items()}
         entries = chunk.first_entry + np.arange(len(chunk.rows_per_entry), dtype=np.int64)
         return {"bdgcnn_entry": entries, **columns, **chunk.copies}
 
-    def results(self, predictions: Predictions) -> Iterator[tuple[str, np.ndarray, float]]:
+    def results(self, scored: Scored) -> Iterator[tuple[str, np.ndarray, float]]:
         """Each branch's name, its values, and what it holds for a row that is not scored."""
-        pvalues = self.scorer.conformal.pvalues(predictions)
+        predictions, pvalues = scored.predictions, scored.pvalues
         sets = in_set(pvalues, self.scorer.alpha)
         yield "bdgcnn_pred", predictions.mean.argmax(axis=1).astype(np.int32), -1
         yield "bdgcnn_entropy", predictions.entropy, np.nan
         yield "bdgcnn_mutual_info", predictions.mutual_information, np.nan
         yield "bdgcnn_set_size", sets.sum(axis=1, dtype=np.int32), 0
+        if self.scorer.run.reference:
+            yield "bdgcnn_ood_score", scored.ood_scores, np.nan
+            yield "bdgcnn_ood_pvalue", scored.ood_pvalues, np.nan
         by_channel = [
             ("prob", predictions.mean.T, np.nan),
             ("std", predictions.std.T, np.nan),

@@ -51,7 +51,7 @@ def run(tmp_path_factory, training_file):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes seconds, and most tests do not look."""
-    for module in ("bdgcnn.report.builder", "bdgcnn.comparison.page"):
+    for module in ("bdgcnn.report.builder", "bdgcnn.comparison.page", "bdgcnn.report.page"):
         monkeypatch.setattr(f"{module}.save_figures", lambda folder, makers, _: dict.fromkeys(makers, ""))
 
 

@@ -25,7 +25,7 @@ from bdgcnn.run.folder import RUN_FILES
 from bdgcnn.run.network import torch_settings
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.loop import Trainer
-from bdgcnn.training.problem import Classification
+from bdgcnn.training.problem import Classification, label_nll
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -179,7 +179,7 @@ def test_a_negative_weight_cannot_drive_the_loss_down_without_end():
 def test_the_nll_of_several_draws_is_that_of_their_mean_probability():
     logits, channels = torch.randn(3, 5, 4), torch.tensor([0, 1, 2, 3, 0])
     expected = -np.log(softmax(logits.numpy(), axis=2).mean(axis=0)[range(5), channels])
-    np.testing.assert_allclose(Classification.nll(logits, channels), expected, rtol=1e-5)
+    np.testing.assert_allclose(label_nll(logits, channels, 0.0), expected, rtol=1e-5)
 
 
 def test_one_class_per_file_and_event_features(tmp_path):

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bdgcnn.config import with_data_settings
+from bdgcnn.config import with_settings
 from bdgcnn.data.sources import Source
+from bdgcnn.data.streams import read_chunks
 from bdgcnn.errors import InputError
-from bdgcnn.evaluation import labelled_chunks
 from bdgcnn.nn import kl_divergence, mean_weights
 from bdgcnn.progress import log
 from bdgcnn.run import Run
 from bdgcnn.run.network import named_layers
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.predictions import entropy
 
@@ -28,21 +28,19 @@ class Entrant:
     def __init__(
         self, run: Run, sources: Sequence[Source], settings: Sequence[str], draws: int | None, alpha: float
     ) -> None:
-        self.run, self.scorer, config = (
-            run,
-            Scorer(run, draws, alpha),
-            with_data_settings(run.config, settings),
-        )
+        config = with_settings(run.config, settings)
+        self.run, self.scorer = run, Scorer(run, draws, alpha, config)
         self.board = Scoreboard(self.scorer.conformal, alpha, self.scorer.draws, observers=0)
         rows, hashes, seconds = [np.zeros(0, _ROW)], [np.zeros(0, np.uint64)], 0.0
         ranges = run.inputs.range_check(sources)
-        for chunk in labelled_chunks(sources, config):
+        for chunk in read_chunks(sources, config, "comparing", labelled=True):
             chosen = np.flatnonzero(chunk.sample.is_usable & ~run.was_fitted_on(chunk, config))
             started = time.perf_counter()
             scored = list(self.scorer.score(chunk.sample, chosen))
             seconds += time.perf_counter() - started
-            for batch, predictions in scored:
-                self.board.add(predictions, batch.rows["channel"], batch.rows["weight"], np.zeros(0))
+            for part in scored:
+                batch = part.batch
+                self.board.add(part.predictions, part.pvalues, batch.rows)
                 rows.append(batch.rows[["source", "entry", "slot"]].astype(_ROW))
                 hashes.append(batch.rows["event_hash"].copy())
                 ranges.add(batch)

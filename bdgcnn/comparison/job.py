@@ -7,7 +7,7 @@ from typing import Any
 
 from bdgcnn.comparison.entrants import Entrant, keep_common_events
 from bdgcnn.comparison.page import FILES, write_comparison
-from bdgcnn.config import with_data_settings
+from bdgcnn.config import with_settings
 from bdgcnn.data.sources import Files
 from bdgcnn.errors import InputError
 from bdgcnn.evaluation import labelled_sources
@@ -33,15 +33,17 @@ def compare(
     fitted on. With `average`, the runs' best mixture is written to `output/average` and compared too.
     """
     loaded, folder = [run if isinstance(run, Run) else load(run) for run in runs], local_path(output)
-    first, named = loaded[0], dict(zip(_names(loaded), loaded, strict=True))
+    if len({run.folder.resolve() for run in loaded}) < 2:
+        raise InputError("compare needs two or more runs, each given once.")
+    first, named = loaded[0], dict(zip(run_names(loaded), loaded, strict=True))
     check_writable(folder)
     check_free([folder / name for name in FILES], overwrite)
     for run in (run for run in loaded if run.channels != first.channels):
         raise InputError(
             f"{run.folder} and {first.folder} have different channels, or another order of them."
         )
-    sources = labelled_sources(files, first, with_data_settings(first.config, settings))
-    alpha = first.config.conformal.alpha if alpha is None else alpha
+    sources = labelled_sources(files, first, with_settings(first.config, settings))
+    alpha = with_settings(first.config, settings).conformal.alpha if alpha is None else alpha
     shares = None
     if average:
         moved = [setting for setting in settings if setting.startswith("data.files")]
@@ -52,8 +54,8 @@ def compare(
     return write_comparison(entrants, event_hashes, sources, shares, folder, overwrite)
 
 
-def _names(runs: Sequence[Run]) -> list[str]:
+def run_names(runs: Sequence[Run]) -> list[str]:
     paths = [run.folder.resolve() for run in runs]
-    if len(set(paths)) < max(2, len(paths)):
-        raise InputError("compare needs two or more runs, each given once.")
+    if len(set(paths)) < len(paths):
+        raise InputError("Each run must be given once.")
     return [os.path.relpath(path, os.path.commonpath([path.parent for path in paths])) for path in paths]

@@ -11,6 +11,7 @@ from ruamel.yaml.tokens import TagToken
 
 from bdgcnn.config.schema import Config
 from bdgcnn.errors import InputError
+from bdgcnn.outputs import local_path
 
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_BRACKETS = 20
@@ -23,14 +24,7 @@ def load_config(config: Config | Mapping[str, Any] | str | Path, settings: Seque
         return validate(_apply(config.model_dump(mode="json"), settings), "--set") if settings else config
     if isinstance(config, Mapping):
         return validate(_apply(dict(config), settings), "config")
-    try:
-        with Path(config).expanduser().open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the config {config}: {error.strerror}.") from None
-    if len(content) > MAX_CONFIG_BYTES:
-        raise InputError(f"{config} is larger than 16 MB, so it is not a config.")
-    raw = parse_yaml(content, str(config))
+    raw = read_yaml(config, "config")
     if not isinstance(raw, dict):
         raise InputError(f"{config} is not a config: it must hold keys such as output, data and channels.")
     return validate(_apply(raw, settings), str(config))
@@ -40,11 +34,26 @@ def _as_list(settings: Sequence[str]) -> Sequence[str]:
     return [settings] if isinstance(settings, str) else settings
 
 
-def with_data_settings(config: Config, settings: Sequence[str]) -> Config:
-    """For a trained model, where only how files are read can change."""
+def read_yaml(path: str | Path, kind: str) -> Any:
+    try:
+        with local_path(path).open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 16 MB, so it is not a {kind}.")
+    return parse_yaml(content, str(path))
+
+
+def with_settings(config: Config, settings: Sequence[str]) -> Config:
+    """For a trained model, where only how files are read, calibrated and stressed can change."""
     for key in (setting.partition("=")[0].strip() for setting in _as_list(settings)):
-        if not key.startswith("data.") or key.startswith("data.split"):
-            raise InputError(f"--set {key}: this is fixed by the training. Keys such as data.cut can be set.")
+        reads_files = key.startswith("data.") and not key.startswith("data.split")
+        if not reads_files and key.partition(".")[0] not in ("conformal", "ood", "stress"):
+            raise InputError(
+                f"--set {key}: this is fixed by the training. Keys such as data.cut and conformal.score can "
+                "be set."
+            )
     return load_config(config, settings)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from bdgcnn.channels import Channels
@@ -22,7 +23,7 @@ from bdgcnn.config.fields import (
     Several,
     Table,
 )
-from bdgcnn.expressions import needs, parity, parse, quote
+from bdgcnn.expressions import Name, needs, parity, parse, quote
 
 # Finding neighbours takes time in proportion to the square of this.
 MAX_CLOUD_POINTS = 20_000
@@ -49,7 +50,8 @@ class Split(Section):
 
     @model_validator(mode="after")
     def _leaves_training_events(self) -> Self:
-        if self.validation + self.calibration + self.test >= 1:
+        # A recalibrated run has no training split.
+        if round(self.validation + self.calibration + self.test, 9) > 1:
             raise ValueError("validation, calibration and test must add up to less than 1.")
         return self
 
@@ -174,13 +176,60 @@ class Training(Section):
     batch_size: Count = 128
     learning_rate: Positive = 0.01
     keep: Literal["latest", "best"] = "latest"
+    label_noise: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["float32", "bf16"] = "float32"
     augment: Augment = Augment()
 
 
+class Raps(Section):
+    penalty: Annotated[Number, Field(ge=0)] = 0.01
+    free: Annotated[Integer, Field(ge=0, le=4096)] = 1
+
+
 class Conformal(Section):
     alpha: Fraction = 0.05
+    score: Literal["probability", "aps", "raps"] = "probability"
+    raps: Raps = Raps()
+    coverage: Literal["channel", "marginal"] = "channel"
+    observer: Formula | None = None
+    edges: Annotated[Several[Annotated[Number, Field(ge=-1e38, le=1e38)]], Field(max_length=100)] = ()
+
+    @model_validator(mode="after")
+    def _has_bins(self) -> Self:
+        if bool(self.observer) != bool(self.edges):
+            raise ValueError("observer and edges go together, as in {observer: energy, edges: [20, 35]}.")
+        if list(self.edges) != sorted(set(self.edges)):
+            raise ValueError("edges must rise.")
+        return self
+
+    @property
+    def cuts_on_probability(self) -> bool:
+        """Whether one threshold on each channel's probability gives the sets."""
+        return self.score == "probability" and not self.observer
+
+
+class Ood(Section):
+    score: Literal["distance", "entropy", "mutual_information"] = "distance"
+
+
+class Shift(Section):
+    strengths: Annotated[OneOrMore[Number], Field(max_length=100)]
+    keep: Formula | None = None
+    set: Table[dict[BranchName, Formula]] = {}
+
+    @model_validator(mode="after")
+    def _depends_on_strength(self) -> Self:
+        if Name("strength") not in needs(filter(None, [*self.set.values(), self.keep]), {})[1]:
+            raise ValueError("set or keep must use strength, as in set: {energy: energy * (1 + strength)}.")
+        return self
+
+
+class Stress(Section):
+    shifts: Table[dict[str, Shift]] = {}
+    prior_scales: Several[Annotated[Number, Field(ge=1e-3, le=1e3)]] = (0.25, 4.0)
+    label_noise: Several[Annotated[Fraction, Field(lt=0.5)]] = (0.01, 0.05)
+    epochs: Count = 2
 
 
 class Report(Section):
@@ -200,6 +249,8 @@ class Config(Section):
     posterior: Posterior = Posterior()
     training: Training = Training()
     conformal: Conformal = Conformal()
+    ood: Ood = Ood()
+    stress: Stress = Stress()
     report: Report = Report()
 
     @field_validator("channels", mode="before")
@@ -219,6 +270,16 @@ class Config(Section):
     @property
     def titles(self) -> list[str]:
         return [self.report.titles.get(name, name) for name in self.channels]
+
+    def binning_observer(self, observers: np.ndarray, conformal: Conformal) -> np.ndarray | None:
+        """The column of `observers[·, data.observers]` in which sets are calibrated."""
+        return observers[:, self.data.observers.index(conformal.observer)] if conformal.observer else None
+
+    @model_validator(mode="after")
+    def _bins_are_in_an_observer(self) -> Self:
+        if self.conformal.observer and self.conformal.observer not in self.data.observers:
+            raise ValueError(f"conformal.observer: add {self.conformal.observer!r} to data.observers too.")
+        return self
 
     @model_validator(mode="after")
     def _labels_are_unambiguous(self) -> Self:

@@ -63,6 +63,7 @@ def _key(config: Config, sources: Sequence[Source], identities: Sequence[str]) -
     package = Path(__file__).parents[1]
     code = [
         package / "channels.py",
+        package / "hashing.py",
         *sorted(package.glob("data/*.py")),
         *sorted(package.glob("expressions/*.py")),
     ]

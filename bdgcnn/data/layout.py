@@ -93,6 +93,8 @@ class Table:
         outer = self._agreed_lengths(layout.points, axis=1)
         #: Which stored point each point in use is; None for all of them in order.
         self._chosen: np.ndarray | None = None
+        #: Values that stand in for the stored ones.
+        self.replaced: dict[Name, Value] = {}
         self.rows_per_entry, self.sizes = np.ones_like(outer), outer
         if layout.nested:
             self.rows_per_entry = self._agreed_lengths([*layout.objects, layout.points[0]], axis=1)
@@ -113,8 +115,14 @@ class Table:
         kept_so_far = np.concatenate([[0], np.cumsum(keep)])
         self.sizes = np.diff(kept_so_far[np.cumsum(self.sizes)], prepend=0)
         self._chosen = np.flatnonzero(keep) if self._chosen is None else self._chosen[keep]
+        self.replaced = {
+            name: Value(value.array[keep], True) if value.per_point else value
+            for name, value in self.replaced.items()
+        }
 
     def branch(self, name: Name) -> Value:
+        if name in self.replaced:
+            return self.replaced[name]
         array = self.arrays[name.name]
         if name.position is not None:
             values = _element(array, name)

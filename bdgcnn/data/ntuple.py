@@ -12,7 +12,7 @@ import uproot
 from bdgcnn.outputs import to_json
 
 TREE, METADATA, COUNTER = "bdgcnn", "bdgcnn_metadata", "bdgcnn_n"
-NTUPLE_FORMAT = 1
+NTUPLE_FORMAT = 2
 # Each write makes a basket in every branch, and small baskets are slow and large.
 BYTES_PER_WRITE = 2**21
 
@@ -22,15 +22,15 @@ Columns = Mapping[str, np.ndarray | ak.Array]
 class NtupleWriter:
     """`example` gives the branches' names and types; it may be empty."""
 
-    def __init__(self, file: BinaryIO, example: Columns) -> None:
+    def __init__(self, file: BinaryIO, example: Columns, name: str = TREE) -> None:
         self._file = uproot.recreate(file)
         types = {
-            name: column.type.content if isinstance(column, ak.Array) else (column.dtype, column.shape[1:])
-            for name, column in example.items()
+            key: column.type.content if isinstance(column, ak.Array) else (column.dtype, column.shape[1:])
+            for key, column in example.items()
         }
         # mktree, since assigning to a key would make an RNTuple, which AddFriend rejects.
         self._tree = self._file.mktree(
-            TREE, types, title="bdgcnn probabilities", counter_name=lambda _: COUNTER
+            name, types, title="bdgcnn probabilities", counter_name=lambda _: COUNTER
         )
         self._waiting: list[Columns] = []
         self._bytes = 0

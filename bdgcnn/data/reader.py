@@ -13,11 +13,13 @@ from bdgcnn.config.schema import MAX_CLOUD_POINTS
 from bdgcnn.data.layout import Layout, Table, ranges
 from bdgcnn.data.ordering import leading_points
 from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
-from bdgcnn.data.splits import hash_columns, hash_groups, hash_ids
+from bdgcnn.data.shifts import Shifted
+from bdgcnn.data.splits import hash_groups, hash_ids
 from bdgcnn.data.trees import MAX_VALUES_PER_ENTRY, Tree
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Scope, needs, parse, truth
 from bdgcnn.expressions.functions import Groups
+from bdgcnn.hashing import hash_columns
 
 POINTS_PER_CHUNK = 131_072
 ENTRIES_PER_CHUNK = 4096
@@ -28,6 +30,7 @@ class Chunk:
     """Consecutive entries. `sample` has every row, scored or not; `copies` are for the output ntuple."""
 
     file_uuid: str
+    has_ids: bool
     first_entry: int
     rows_per_entry: np.ndarray
     sample: Sample
@@ -38,12 +41,14 @@ class Chunk:
 class Reader:
     """Checks a tree against a config at once, and then yields its chunks.
 
-    With `labelled`, rows get their channel, weight, observers and hashes. Without it the tree need not
-    have those branches, and the ones that it has are copied.
+    With `labelled`, rows get their channel and weight. Without it the tree need not have those branches,
+    nor ids and observers, and the ones that it has are copied; with `weighted`, its weights are read too.
     """
 
-    def __init__(self, tree: Tree, config: Config, labelled: bool) -> None:
-        self.tree, self.config, self.labelled = tree, config, labelled
+    def __init__(
+        self, tree: Tree, config: Config, labelled: bool, weighted: bool = False, shift: Shifted | None = None
+    ) -> None:
+        self.tree, self.config, self.labelled, self.shift = tree, config, labelled, shift
         data, points = config.data, config.points
         label = None if labelled and tree.source.channel else data.label
         if labelled and not label and not tree.source.channel:
@@ -56,8 +61,19 @@ class Reader:
         self._input_names = sorted(self._names(inputs), key=str)
         self._extras = [text for text in (label, *data.observers) if text and self._wanted(text)]
         self._ids = [name for name in data.event_id if labelled or name in tree]
-        self._texts = [text for text in (*inputs, data.cut, labelled and data.weight, *self._extras) if text]
+        self._has_ids = len(self._ids) == len(data.event_id)
+        #: The expression for the weights, if they are read.
+        self.weight = data.weight if labelled or (weighted and self._wanted(data.weight or "1")) else None
+        self._texts = [text for text in (*inputs, data.cut, self.weight, *self._extras) if text]
+        if (binned := config.conformal.observer) and binned not in self._extras:
+            raise InputError(
+                f"{tree.source} lacks a branch of {binned!r}, in whose bins the sets are calibrated. For "
+                "sets without bins, add --set conformal.observer=null --set conformal.edges=null."
+            )
         names = self._names(self._texts)
+        if shift:
+            shift.check_reaches(self._names([*inputs, data.cut, binned]))
+            names = list(dict.fromkeys(names + shift.names))
         self._check_branches(names)
         self.layout = Layout.of(tree, names, data.objects, points.index)
         if self.layout.shares_points and not any(
@@ -115,6 +131,8 @@ class Reader:
     def _chunk(self, arrays: dict[str, ak.Array], first_entry: int) -> Chunk:
         try:
             table = Table(self.layout, arrays, first_entry)
+            if self.shift:
+                self.shift.apply(table)
             undecided = np.zeros(len(table.sizes), bool)
             if cut := self.config.points.cut:
                 passes = self._scope(table, [cut]).per_point(cut)
@@ -124,12 +142,15 @@ class Reader:
             # Values too large for float32 become infinite, and are flagged as such.
             with np.errstate(over="ignore"):
                 sample = self._clouds(table, scope, undecided)
-                unclaimed = self._add_truth(sample, table, scope) if self.labelled else np.zeros(0)
+                unclaimed = self._add_channels(sample, table, scope) if self.labelled else np.zeros(0)
+                self._add_weights_and_observers(sample, table, scope)
+            self._add_hashes(sample.rows, table)
             copies = {} if self.labelled else self._copies(table, scope)
         except InputError as error:
             raise InputError(f"{self.tree.source}: {error}") from None
         return Chunk(
             self.tree.uuid,
+            self._has_ids,
             first_entry,
             table.rows_per_entry,
             sample,
@@ -186,7 +207,7 @@ class Reader:
                 return value.array
         return scope.per_row(text, key)
 
-    def _add_truth(self, sample: Sample, table: Table, scope: Scope) -> np.ndarray:
+    def _add_channels(self, sample: Sample, table: Table, scope: Scope) -> np.ndarray:
         """Returns the labels of those scored rows that no channel claims."""
         rows, data, channels = sample.rows, self.config.data, self.config.channel_order
         if self.tree.source.channel:
@@ -195,26 +216,33 @@ class Reader:
         else:
             labels = self._extra(str(data.label), "data.label", table, scope)
             rows["channel"] = channels.positions(labels)
-        rows["weight"] = scope.per_row(data.weight or "1", "data.weight")
+        return labels[sample.is_scored & (rows["channel"] == UNCLAIMED)]
+
+    def _add_weights_and_observers(self, sample: Sample, table: Table, scope: Scope) -> None:
+        rows = sample.rows
+        rows["weight"] = scope.per_row(self.weight or "1", "data.weight")
         for row in np.flatnonzero(sample.is_usable & ~np.isfinite(rows["weight"]))[:1]:
             raise InputError(
                 f"data.weight is {rows['weight'][row]} in entry {rows['entry'][row]}. Mend it, or drop such "
                 "events with isfinite(...) in data.cut."
             )
-        for column, text in enumerate(data.observers):
-            rows["observers"][:, column] = self._extra(text, "data.observers", table, scope)
+        for column, text in enumerate(self.config.data.observers):
+            is_read = text in self._extras
+            rows["observers"][:, column] = (
+                self._extra(text, "data.observers", table, scope) if is_read else np.nan
+            )
 
+    def _add_hashes(self, rows: np.ndarray, table: Table) -> None:
         # Hashed before any arithmetic, whose last bits could differ between machines.
         values = [table.branch(name) for name in self._input_names]
         of_points = hash_columns((v.array.astype(float) for v in values if v.per_point), table.sizes.sum())
         of_rows = [value.array.astype(float) for value in values if not value.per_point]
         rows["content_hash"] = hash_columns([hash_groups(of_points, table.sizes), *of_rows], len(rows))
-        if self._ids:
+        if self._ids and self._has_ids:
             event_hashes = hash_ids([table.per_entry(name) for name in self._ids])
         else:
             event_hashes = hash_groups(rows["content_hash"], table.rows_per_entry)
         rows["event_hash"] = table.to_rows(event_hashes)
-        return labels[sample.is_scored & (rows["channel"] == UNCLAIMED)]
 
     def _name_copies(self) -> dict[str, str]:
         """The output branch for each event id and each label or observer."""

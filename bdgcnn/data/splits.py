@@ -1,30 +1,14 @@
 """Hashes of events, and the four splits that follow from them. Stored runs depend on these never changing."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from bdgcnn.config.schema import Split
+from bdgcnn.hashing import hash_columns, mix
 
 SPLITS = ("train", "validation", "calibration", "test")
 DIGEST_RANGE = 2**48  # exact in any JSON reader
-
-
-def mix(words: np.ndarray) -> np.ndarray:
-    """SplitMix64: each bit of the result depends on every bit of the input."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
-
-
-def hash_columns(columns: Iterable[np.ndarray], length: int) -> np.ndarray:
-    """One hash for each position of some 64-bit columns."""
-    hashes = np.zeros(length, np.uint64)
-    for column in columns:
-        hashes = mix(hashes ^ column.view(np.uint64))
-    return hashes
 
 
 def hash_ids(columns: list[np.ndarray]) -> np.ndarray:
@@ -62,17 +46,32 @@ def digest(rows: np.ndarray) -> int:
     return int(hash_columns([rows["content_hash"], *truth], len(rows)).sum()) % DIGEST_RANGE
 
 
+def among(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return np.searchsorted(known, wanted, side="right") > np.searchsorted(known, wanted)
+
+
 @dataclass(frozen=True)
 class FittedEvents:
-    """Sorted hashes of the rows that a run was fitted on. Content finds them in a merged or skimmed file."""
+    """Sorted hashes of the rows that a run was fitted on. Content finds them in a merged or skimmed file.
+
+    `inherited` is the content of the rows that it was fitted on before it was recalibrated on other files.
+    """
 
     by_content: np.ndarray
     by_content_and_id: np.ndarray
     by_id: np.ndarray
+    inherited: np.ndarray
 
     @classmethod
-    def of(cls, content_hashes: np.ndarray, event_hashes: np.ndarray) -> "FittedEvents":
-        return cls(*map(np.unique, (content_hashes, content_hashes ^ mix(event_hashes), event_hashes)))
+    def of(
+        cls, content_hashes: np.ndarray, event_hashes: np.ndarray, earlier: "FittedEvents | None" = None
+    ) -> "FittedEvents":
+        inherited = np.union1d(earlier.by_content, earlier.inherited) if earlier else content_hashes[:0]
+        own = (content_hashes, content_hashes ^ mix(event_hashes), event_hashes)
+        return cls(*map(np.unique, (*own, inherited)))
+
+    def inherits(self, rows: np.ndarray) -> np.ndarray:
+        return among(self.inherited, rows["content_hash"])
 
     def contains(self, rows: np.ndarray, same_ids: bool, own_file: bool) -> np.ndarray:
         """With `same_ids`, the rows were hashed with the run's event id.
@@ -85,4 +84,4 @@ class FittedEvents:
             known, wanted = self.by_id, rows["event_hash"]
         elif same_ids:
             known, wanted = self.by_content_and_id, wanted ^ mix(rows["event_hash"])
-        return known[np.minimum(np.searchsorted(known, wanted), len(known) - 1)] == wanted
+        return among(known, wanted) | self.inherits(rows)

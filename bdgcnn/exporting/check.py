@@ -11,9 +11,9 @@ from bdgcnn.exporting.events import Event, Values, count_points, take_points
 from bdgcnn.exporting.inputs import EVENT_PREFIX, POINT_PREFIX
 from bdgcnn.exporting.near_ties import narrowest_choice
 from bdgcnn.progress import progress_bar
-from bdgcnn.run.trained import Scorer
-from bdgcnn.stats.conformal import in_set
+from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.predictions import Predictions
+from bdgcnn.stats.ranks import in_set
 
 # Rounding alone moves a draw's probability by about 1e-6.
 TOLERANCE = 1e-4
@@ -55,7 +55,7 @@ def check_model(model: bytes, scorer: Scorer, events: Sequence[Event]) -> Agreem
         for event in events:
             shuffled = take_points(event.points, random.permutation(count_points(event.points)))
             outputs = exported(shuffled, event.event_features)
-            ((_, expected),) = scorer.score(event.prepared, np.arange(1))
+            expected = next(scorer.score(event.prepared, np.arange(1))).predictions
             swapped += _count_swaps(outputs["draws"], expected.draws[:, 0], scorer, event)
             _check_summaries(outputs, scorer, event)
             differences.append(np.abs(outputs["prob"] - expected.mean[0]).max())
@@ -80,14 +80,17 @@ def _count_swaps(draws: np.ndarray, expected: np.ndarray, scorer: Scorer, event:
 def _check_summaries(outputs: Values, scorer: Scorer, event: Event) -> None:
     """Against the model's own draws, so that a swapped neighbour excuses nothing here."""
     own = Predictions(outputs["draws"][:, None])
-    for name, expected in (
+    summaries = [
         ("prob", own.mean),
         ("std", own.std),
         ("pred", own.mean.argmax(axis=1)),
         ("entropy", own.entropy),
         ("mutual_info", own.mutual_information),
-        ("inset", in_set(scorer.conformal.pvalues(own), scorer.alpha)),
-    ):
+    ]
+    if scorer.config.conformal.cuts_on_probability:
+        pvalues = scorer.conformal.pvalues(own, event.prepared.rows["content_hash"])
+        summaries.append(("inset", in_set(pvalues, scorer.alpha)))
+    for name, expected in summaries:
         if not np.allclose(outputs[name], expected, rtol=0, atol=TOLERANCE):
             raise _refusal(f"its output {name!r} differs for {event.origin}")
 
@@ -95,7 +98,7 @@ def _check_summaries(outputs: Values, scorer: Scorer, event: Event) -> None:
 def _check_unscored(exported: Exported, event: Event) -> None:
     for fault, points, event_features in _faulty_inputs(event):
         outputs = exported(points, event_features)
-        pred, inset = outputs.pop("pred"), outputs.pop("inset")
+        pred, inset = outputs.pop("pred"), outputs.pop("inset", np.False_)
         if pred != -1 or inset.any() or not all(np.isnan(values).all() for values in outputs.values()):
             raise _refusal(f"it scores an event with {fault}")
 

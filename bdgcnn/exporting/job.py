@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from bdgcnn.config import Config, with_data_settings
+from bdgcnn.config import Config, with_settings
 from bdgcnn.config.schema import MAX_DRAWS
 from bdgcnn.data.sources import Files, Source, find_sources, given_sources
 from bdgcnn.errors import InputError
@@ -13,7 +13,7 @@ from bdgcnn.exporting.frozen import check_size
 from bdgcnn.outputs import atomic_file, check_free, check_writable, local_path, to_json
 from bdgcnn.progress import log
 from bdgcnn.run import Run, load
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
 
 
 def export(
@@ -28,7 +28,7 @@ def export(
 ) -> Path:
     """Write the ONNX file `output`, and return its path.
 
-    `files`, by default the run's own, and `settings` only supply the events that the model is checked on.
+    `files`, by default the run's own, and settings of `data` only supply the events for the check.
     """
     try:
         import onnx
@@ -37,7 +37,9 @@ def export(
         from bdgcnn.exporting.metadata import describe
         from bdgcnn.exporting.model import build_model
     except ImportError as error:
-        raise InputError(f"export needs bdgcnn's extra 'onnx' ({error}). Install bdgcnn[onnx].") from None
+        raise InputError(
+            f"export needs bdgcnn's extra 'onnx' ({error}). In its folder: pip install '.[onnx]'."
+        ) from None
 
     target = local_path(output)
     if target.suffix != ".onnx":
@@ -51,8 +53,9 @@ def export(
     # Before Scorer draws the weights, which could fill the memory. It refuses any other count itself.
     if (count := run.config.posterior.draws if draws is None else draws) in range(1, MAX_DRAWS + 1):
         check_size(run, int(count))
-    scorer, config = Scorer(run, draws, alpha), with_data_settings(run.config, settings)
-    real = real_events(_sources(files, run, config), config)
+    config = with_settings(run.config, settings)
+    scorer = Scorer(run, draws, alpha, config)
+    real = real_events(_sources(files, run, config), config.replace(conformal={}))
 
     model = build_model(scorer)
     agreement = check_model(model.SerializeToString(), scorer, [*real, *hard_events(real, run)])

@@ -6,15 +6,19 @@ import onnx
 import onnxruntime
 
 from bdgcnn.expressions import needs
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
 from bdgcnn.version import __version__
 
 EXPORT_FORMAT = 1
 
 
 def conformal_rule(scorer: Scorer) -> dict[str, Any]:
-    """A channel is in the set if its mean probability over the first `draws` draws reaches its threshold."""
-    return {"draws": scorer.conformal.draws, "thresholds": scorer.conformal.thresholds(scorer.alpha)}
+    """A channel is in the set if its score, from the first `draws` draws, reaches its threshold."""
+    conformal, settings = scorer.conformal, scorer.config.conformal
+    thresholds = (conformal.probability_thresholds if settings.cuts_on_probability else conformal.thresholds)(
+        scorer.alpha
+    )
+    return settings.model_dump(exclude={"alpha"}) | {"draws": conformal.draws, "thresholds": thresholds}
 
 
 def describe(scorer: Scorer) -> dict[str, Any]:

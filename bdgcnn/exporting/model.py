@@ -8,7 +8,7 @@ from bdgcnn.exporting.graph import IR_VERSION, OPSET, Graph, declare
 from bdgcnn.exporting.inputs import event_inputs, point_inputs, prepare_cloud
 from bdgcnn.exporting.metadata import conformal_rule
 from bdgcnn.exporting.network import probabilities
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
 from bdgcnn.version import __version__
 
 
@@ -44,8 +44,6 @@ def _outputs(graph: Graph, draws: str, is_scored: str, scorer: Scorer) -> list[V
     mean = graph.cast(precise_mean, np.float32)
     entropy = _entropy(graph, mean)
     information = graph.op("Relu", graph.op("Sub", entropy, graph.mean(_entropy(graph, draws), 0)))
-    score = graph.cast(graph.mean(graph.pick(precise, range(rule["draws"]), 0), 0), np.float32)
-    ruled_out = graph.op("Less", score, graph.constant(rule["thresholds"]))
     best = graph.cast(graph.op("ArgMax", mean), np.int32)
 
     outputs = []
@@ -59,6 +57,11 @@ def _outputs(graph: Graph, draws: str, is_scored: str, scorer: Scorer) -> list[V
     ):
         graph.op("Where", is_scored, value, graph.constant(unscored, dtype), name=name)
         outputs.append(declare(name, dtype, shape))
+    if not scorer.config.conformal.cuts_on_probability:
+        # The other sets depend on an observer, or on a hash of the stored branches.
+        return outputs
+    score = graph.cast(graph.mean(graph.pick(precise, range(rule["draws"]), 0), 0), np.float32)
+    ruled_out = graph.op("Less", score, graph.constant(rule["thresholds"]))
     graph.op("And", is_scored, graph.op("Not", ruled_out), name="inset")
     return [*outputs, declare("inset", bool, [channels])]
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bdgcnn.hashing import hash_columns, uniform
+
 CONSTANTS = {"pi": np.pi, "true": 1.0, "false": 0.0, "True": 1.0, "False": 0.0}
 
 
@@ -33,6 +35,19 @@ def _delta_phi(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(condition), np.nan, np.where(condition != 0, a, b))
+
+
+def _uniform(*keys: np.ndarray, seed: int = 0) -> np.ndarray:
+    """Random, but a function of the keys alone: the same in every chunk, file and job."""
+    # Adding zero makes −0.0 and 0.0 one key.
+    table = np.stack(np.broadcast_arrays(*keys)) + 0.0
+    flat = table.reshape(len(keys), -1)
+    values = uniform(hash_columns(flat, flat.shape[1]), seed).reshape(table.shape[1:])
+    return np.where(np.isnan(table).any(axis=0), np.nan, values)
+
+
+def _normal(*keys: np.ndarray) -> np.ndarray:
+    return np.sqrt(-2 * np.log(_uniform(*keys, seed=1))) * np.cos(2 * np.pi * _uniform(*keys, seed=2))
 
 
 # By name and number of arguments. Operators are here under their symbols.
@@ -74,6 +89,8 @@ ELEMENTWISE: dict[tuple[str, int], Callable[..., np.ndarray]] = {
     ("delta_phi", 2): _delta_phi,
     ("where", 3): _where,
     ("clip", 3): np.clip,
+    **{("uniform", keys): _uniform for keys in range(1, 7)},
+    **{("normal", keys): _normal for keys in range(1, 7)},
 }
 
 

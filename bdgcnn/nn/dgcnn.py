@@ -84,6 +84,7 @@ class BayesianDGCNN(nn.Module):
         )
         self.fuse = BayesianLinear(sum(widths), fused_width, prior, initial_sigma)
         self.head = BayesianMLP([fused_width + 1 + event_features, *head, classes], prior, initial_sigma)
+        self._head_size = sum(layer.mean.numel() for layer in self.head.layers)
         self.fused_trunk: FusedTrunk | None = None
         if edge_layers == 1 and aggregation == "max" and FusedTrunk.fits([*widths, fused_width]):
             self.fused_trunk = FusedTrunk(in_features, widths, fused_width, k, graph_features, GRID_TOLERANCE)
@@ -99,18 +100,30 @@ class BayesianDGCNN(nn.Module):
 
         A float64 `head_dtype` keeps the batch's size from changing how the head's products are rounded.
         """
-        head_size = sum(layer.mean.numel() for layer in self.head.layers)
+        return self.classify(self.embed(clouds, weights, head_dtype), weights)
+
+    def embed(self, clouds: Clouds, weights: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """What the head sees, [draws, clouds, ·]: the pooled features, log n and the event features."""
         if self.fused_trunk and has_kernels(clouds.x) and not clouds.x.requires_grad:
-            if weights.shape[1] != self.fused_trunk.weight_count + head_size:
+            if weights.shape[1] != self.fused_trunk.weight_count + self._head_size:
                 raise ValueError(f"These {weights.shape[1]} weights are not this network's.")
-            pooled = self.fused_trunk(clouds, weights[:, :-head_size].float().cpu())
+            pooled = self.fused_trunk(clouds, weights[:, : -self._head_size].float().cpu())
         else:
             pooled = self._pool_by_layers(clouds, weights)
-        dtype = head_dtype or weights.dtype
+        dtype = dtype or weights.dtype
         log_size = clouds.sizes.clamp(min=1).to(dtype).log().unsqueeze(1)
         extras = torch.cat([log_size, clouds.event_x.to(dtype)], dim=1).expand(len(weights), -1, -1)
-        with use_weights(self.head, weights[:, -head_size:].to(dtype)):
-            return self.head(torch.cat([_normalise(pooled.to(dtype)), extras], dim=2))
+        return torch.cat([_normalise(pooled.to(dtype)), extras], dim=2)
+
+    def classify(self, embedding: Tensor, weights: Tensor) -> Tensor:
+        """The logits from what `embed` gave for the same `weights`."""
+        with use_weights(self.head, weights[:, -self._head_size :].to(embedding.dtype)):
+            return self.head(embedding)
+
+    def first_head_layer(self, embedding: Tensor, weights: Tensor) -> Tensor:
+        """Its output before the ReLU: the space in which unknown events stand out best."""
+        with use_weights(self.head, weights[:, -self._head_size :].to(embedding.dtype)):
+            return self.head.layers[0](embedding)
 
     def _pool_by_layers(self, clouds: Clouds, weights: Tensor) -> Tensor:
         first_graph = knn(clouds.pos, clouds.ptr, self.k, GRID_TOLERANCE, clouds.largest)

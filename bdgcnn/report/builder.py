@@ -23,7 +23,7 @@ from bdgcnn.plots.style import with_error
 from bdgcnn.progress import log
 from bdgcnn.report.metrics import metrics
 from bdgcnn.report.page import figure_files, save_figures, write_page
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.performance import Performance, Scoreboard
 from bdgcnn.stats.predictions import Predictions
 from bdgcnn.version import __version__
@@ -36,7 +36,8 @@ DISPLAYS = 8
 class Report:
     """Call `add` for each part of the sample, keep `tally` and `left_out` up to date, then `write`."""
 
-    def __init__(self, scorer: Scorer, config: Config, sources: Sequence[Source], subject: str) -> None:
+    def __init__(self, scorer: Scorer, sources: Sequence[Source], subject: str) -> None:
+        config = scorer.config
         self.scorer, self.config, self.sources, self.subject = scorer, config, sources, subject
         self.tally, self.left_out = Tally(), 0
         self._board = Scoreboard(scorer.conformal, scorer.alpha, scorer.draws, len(config.data.observers))
@@ -46,10 +47,10 @@ class Report:
         self._titles = config.titles
 
     def add(self, sample: Sample, chosen: np.ndarray) -> None:
-        for batch, predictions in self.scorer.score(sample, chosen):
-            self._board.add(predictions, batch.rows["channel"], batch.rows["weight"], batch.rows["observers"])
-            self._ranges.add(batch)
-            self._keep_most_uncertain(batch, predictions)
+        for scored in self.scorer.score(sample, chosen):
+            self._board.add(scored.predictions, scored.pvalues, scored.batch.rows)
+            self._ranges.add(scored.batch)
+            self._keep_most_uncertain(scored.batch, scored.predictions)
 
     def _keep_most_uncertain(self, batch: Sample, predictions: Predictions) -> None:
         for at in np.argsort(-predictions.entropy, kind="stable")[:DISPLAYS]:
@@ -87,6 +88,9 @@ class Report:
                 "warnings": self.scorer.warnings + notes,
                 "files": [str(source) for source in self.sources],
                 "draws": self.scorer.draws,
+                "class_priors": self.scorer.priors.shares,
+                "priors_source": self.scorer.priors.source,
+                "conformal": self.config.conformal.model_dump(exclude={"alpha"}),
                 "temperature": run.temperature,
                 "model_hash": run.model_hash,
                 "package_version": __version__,

@@ -7,7 +7,7 @@ from bdgcnn.stats.performance import ChannelPerformance, ObserverBin, Performanc
 from bdgcnn.stats.weighted import Estimate
 
 
-def _estimates(result: object) -> dict[str, float]:
+def estimates(result: object) -> dict[str, float]:
     """Each Estimate of a result, as `name` and `name_error`."""
     flat: dict[str, float] = {}
     for name, field in vars(result).items():
@@ -19,15 +19,15 @@ def _estimates(result: object) -> dict[str, float]:
 def _channel(channel: ChannelPerformance) -> dict[str, Any]:
     return {
         "events": channel.events,
-        **_estimates(channel.roc),
+        **estimates(channel.roc),
         "auc_posterior_spread": channel.band.auc_spread,
         "ece": channel.reliability.ece,
-        **_estimates(channel),
+        **estimates(channel),
         "calibration_events": channel.calibration_events,
         "threshold": channel.threshold,
         "always_in_set": channel.always_in_set,
         "working_points": [
-            {"target": point.target, "threshold": point.threshold, **_estimates(point)}
+            {"target": point.target, "threshold": point.threshold, **estimates(point)}
             for point in channel.roc.working_points
         ],
     }
@@ -41,7 +41,7 @@ def _bin(part: ObserverBin, channels: Sequence[str]) -> dict[str, Any]:
         "low": part.low,
         "high": part.high,
         "events": part.events,
-        **_estimates(part),
+        **estimates(part),
         "efficiency": efficiencies,
     }
 
@@ -50,7 +50,7 @@ def metrics(result: Performance, channels: Sequence[str], observers: Sequence[st
     return {
         "events": result.events,
         "effective_events": result.effective_events,
-        **_estimates(result),
+        **estimates(result),
         "ece": result.reliability.ece,
         "alpha": result.alpha,
         "channels": dict(zip(channels, map(_channel, result.channels), strict=True)),

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jinja2
 from matplotlib.figure import Figure
@@ -17,15 +17,24 @@ def figure_files(*names: str) -> list[str]:
     return [f"figures/{name}.{suffix}" for name in names for suffix in FORMATS]
 
 
+def _with_heading(figure: Figure, heading: str) -> Figure:
+    if heading:
+        figure.suptitle(as_text(heading, 90), x=0.01, ha="left", weight="bold")
+    return figure
+
+
+def save_png(file: BinaryIO, make: Callable[[], Figure], heading: str) -> None:
+    with house_style():
+        _with_heading(make(), heading).savefig(file, format="png")
+
+
 def save_figures(folder: Path, makers: Mapping[str, Callable[[], Figure]], heading: str) -> dict[str, str]:
     """Write each figure in each format, and return the PNGs as data URLs."""
     (folder / "figures").mkdir()
     embedded = {}
     with house_style():
         for name, make in makers.items():
-            figure = make()
-            if heading:
-                figure.suptitle(as_text(heading, 90), x=0.01, ha="left", weight="bold")
+            figure = _with_heading(make(), heading)
             png, pdf = (folder / file for file in figure_files(name))
             figure.savefig(png)
             figure.set_layout_engine("none")  # laying out takes longer than drawing

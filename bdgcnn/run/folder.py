@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 
-from bdgcnn.config import dump_config, validate
+from bdgcnn.config import Config, dump_config, validate
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.splits import FittedEvents
 from bdgcnn.errors import InputError
@@ -18,11 +19,13 @@ from bdgcnn.outputs import local_path, to_json
 from bdgcnn.run.inputs import Inputs
 from bdgcnn.run.members import Member
 from bdgcnn.run.network import layer_priors, pick_device
+from bdgcnn.run.reference import Reference
 from bdgcnn.run.trained import Run
 from bdgcnn.stats.conformal import Calibration, Conformal
+from bdgcnn.stats.unusual import Usual
 from bdgcnn.version import __version__
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "resolved_config.yaml")
 _MEMBER_KEYS = ("seed", "model", "posterior")
 
@@ -36,21 +39,29 @@ def save(run: Run, folder: Path) -> str:
         for name, tensor in member.posterior.state_dict().items()
     }
     model = safetensors.torch.save(state)
+    assert run.reference
+    groups: dict[str, Mapping[Any, np.ndarray]] = {
+        "calibration": vars(run.calibration),
+        "fitted": vars(run.fitted_events),
+        "usual": vars(run.usual),
+        "reference": run.reference.embeddings,
+    }
     events = safetensors.numpy.save(
         {
             f"{group}.{name}": np.ascontiguousarray(array)
-            for group, holder in (("calibration", run.calibration), ("fitted", run.fitted_events))
-            for name, array in vars(holder).items()
+            for group, arrays in groups.items()
+            for name, array in arrays.items()
         }
     )
-    conformal = Conformal(run.calibration, len(run.channels), config.posterior.draws)
+    observer = config.binning_observer(run.calibration.observers, config.conformal)
+    conformal = Conformal(run.calibration, config.conformal, config.posterior.draws, observer)
     description = {
         "format_version": RUN_FORMAT,
         "package_version": __version__,
         "temperature": run.temperature,
         "class_priors": run.class_priors,
         "thresholds": dict(
-            zip(run.channels.names, conformal.thresholds(config.conformal.alpha), strict=True)
+            zip(run.channels.names, conformal.probability_thresholds(config.conformal.alpha), strict=True)
         ),
         "members": [_describe(member) for member in run.members],
         "sample": run.sample,
@@ -89,6 +100,20 @@ def _hash(description: dict[str, Any], model: bytes, events: bytes) -> str:
 
 def _group(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+
+
+def _from_format_1(arrays: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
+    """Of each calibration event it kept the channel, the weight and that channel's probability alone."""
+    true, channels = arrays.pop("calibration.true_probabilities"), arrays["calibration.channels"]
+    probabilities = np.full((*true.shape, len(config.channels)), np.nan, np.float32)
+    probabilities[:, np.arange(len(channels)), channels] = true
+    return arrays | {
+        "calibration.probabilities": probabilities,
+        "calibration.observers": np.full((len(channels), len(config.data.observers)), np.nan, np.float32),
+        "calibration.content_hashes": np.zeros(len(channels), np.uint64),
+        "calibration.distances": np.zeros((0, len(channels)), np.float32),
+        "fitted.inherited": np.zeros(0, np.uint64),
+    }
 
 
 def load(run: str | Path, device: str = "auto") -> Run:
@@ -131,12 +156,17 @@ def load(run: str | Path, device: str = "auto") -> Run:
         for kind in ("points", "events")
     )
     arrays = safetensors.numpy.load(events)
+    if description["format_version"] == 1:
+        arrays = _from_format_1(arrays, config)
+    embeddings = {int(index): known for index, known in _group(arrays, "reference.").items()}
     return Run(
         folder=folder,
         inputs=Inputs(config, point_scaling, event_scaling),
         members=tuple(members),
         temperature=description["temperature"],
         calibration=Calibration(**_group(arrays, "calibration.")),
+        reference=Reference(embeddings, members) if embeddings else None,
+        usual=Usual(**_group(arrays, "usual.")) if embeddings else None,
         fitted_events=FittedEvents(**_group(arrays, "fitted.")),
         class_priors=description["class_priors"],
         sample=description["sample"],

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bdgcnn.config import Config
 from bdgcnn.errors import JobError
@@ -68,21 +69,30 @@ class Draws:
                     weights = member.posterior.draws(member.config.seed, len(places))
                     # A point estimate's draws are all one network, which is then computed once.
                     self._parts.append(
-                        (member, places, weights[:1] if (weights == weights[0]).all() else weights)
+                        (index, member, places, weights[:1] if (weights == weights[0]).all() else weights)
                     )
 
     @property
     def members_used(self) -> int:
         return len(self._parts)
 
+    @property
+    def vary(self) -> bool:
+        return sum(len(weights) for *_, weights in self._parts) > 1
+
     def logits(self, clouds: Clouds) -> np.ndarray:
-        """[draws, clouds, channels] in float64."""
-        logits = np.empty((self.count, len(clouds), len(self._parts[0][0].config.channels)))
-        placed = {device: clouds.to(device) for device in {member.device for member, _, _ in self._parts}}
-        for member, places, weights in self._parts:
+        return self.outputs(clouds)[0]
+
+    def outputs(self, clouds: Clouds) -> tuple[np.ndarray, dict[int, Tensor]]:
+        """Logits [draws, clouds, channels], and by member the embedding under its first draw; in float64."""
+        logits, embeddings = np.empty((self.count, len(clouds), len(self._parts[0][1].config.channels))), {}
+        placed = {device: clouds.to(device) for device in {member.device for _, member, _, _ in self._parts}}
+        for index, member, places, weights in self._parts:
             with torch.no_grad(), torch_settings(member.network, member.device):
-                own = member.network.logits(placed[member.device], weights, torch.float64)
+                pooled = member.network.embed(placed[member.device], weights, torch.float64)
+                own = member.network.classify(pooled, weights)
+                embeddings[index] = member.network.first_head_layer(pooled[:1], weights[:1])[0]
             logits[places] = own.cpu().numpy() / member.temperature
         if not np.isfinite(logits).all():
             raise JobError("The network's output is not finite: its training diverged.")
-        return logits
+        return logits, embeddings

@@ -82,11 +82,16 @@ def fit_mixture(true_probabilities: np.ndarray, weights: np.ndarray) -> np.ndarr
     return softmax(minimize(cost, np.zeros(len(true_probabilities)), method="L-BFGS-B").x)
 
 
-def fit_temperature(logits: np.ndarray, channels: np.ndarray, weights: np.ndarray) -> float:
+def fit_temperature(
+    logits: np.ndarray, channels: np.ndarray, weights: np.ndarray, log_factors: np.ndarray | None = None
+) -> float:
+    """`log_factors` are of these events' mix of channels over the mix that the logits assume."""
     count = effective_count(weights)
 
     def cost(log_temperature: float) -> float:
-        nll = tempered_nll(logits, channels, weights, float(np.exp(log_temperature))).value
+        temperature = float(np.exp(log_temperature))
+        shifted = logits if log_factors is None else logits + temperature * log_factors
+        nll = tempered_nll(shifted, channels, weights, temperature).value
         return nll + 0.5 * (log_temperature / LOG_TEMPERATURE_SPREAD) ** 2 / count
 
     return float(np.exp(minimize_scalar(cost, bounds=(-3, 3), method="bounded", options={"xatol": 1e-3}).x))

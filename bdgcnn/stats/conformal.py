@@ -1,80 +1,136 @@
-"""Conformal p-values, calibrated in each channel apart, so that coverage holds for any mix of channels."""
+"""Conformal p-values: for each channel apart or for all together, and in bins of an observer."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from bdgcnn.stats.predictions import Predictions, mean_over_draws
-from bdgcnn.stats.weighted import effective_count
+from bdgcnn.config.schema import Conformal as Settings
+from bdgcnn.hashing import uniform
+from bdgcnn.stats.predictions import Predictions
+from bdgcnn.stats.ranks import Ranks, typical_weight
+
+TIE_BREAK_SEED = 0xA95
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """For each calibration event: its true channel's probability in each draw, the channel, its weight."""
+    """The calibration events, kept whole so that any score, bins and priors can be calibrated on them.
 
-    true_probabilities: np.ndarray
+    Attributes:
+        probabilities: [draws, events, channels]. Format 1 kept the true channel's alone; the rest are NaN.
+        distances: [members, events], to the reference events in each member's embedding.
+    """
+
+    probabilities: np.ndarray
     channels: np.ndarray
     weights: np.ndarray
+    observers: np.ndarray
+    content_hashes: np.ndarray
+    distances: np.ndarray
+
+    def weights_for(self, priors: np.ndarray | None) -> np.ndarray:
+        """The weights that give these events that mix of channels."""
+        if priors is None:
+            return self.weights
+        sums = np.bincount(self.channels, self.weights, len(priors))
+        return self.weights * np.divide(priors, sums, out=np.zeros(len(sums)), where=sums > 0)[self.channels]
+
+
+def conformity(mean: np.ndarray, luck: np.ndarray, settings: Settings) -> np.ndarray:
+    """[events, channels]: how well each channel fits each event. `luck` is uniform, one for each event."""
+    if settings.score == "probability":
+        return mean
+    order = np.argsort(-mean, axis=1, kind="stable")
+    falling = np.take_along_axis(mean, order, axis=1).astype(np.float64)
+    mass = np.cumsum(falling, axis=1) - luck[:, None] * falling
+    if settings.score == "raps":
+        mass += settings.raps.penalty * np.maximum(np.arange(mean.shape[1]) + 1 - settings.raps.free, 0)
+    return -np.take_along_axis(mass, np.argsort(order, axis=1), axis=1)
 
 
 class Conformal:
-    """p-values for predictions that have `draws` draws.
+    """p-values for predictions that have `draws` draws and assume the training mix.
 
     Coverage needs calibration and new events to be scored alike, so both use the draws that both have.
+    p-values by channel hold for any mix, so only marginal ones take notice of `priors`.
+
+    Args:
+        observer: each calibration event's value of `settings.observer`.
+        priors, factors: the mix of the new events, and its ratio to the training mix.
     """
 
-    def __init__(self, calibration: Calibration, channel_count: int, draws: int) -> None:
-        self.draws = min(draws, len(calibration.true_probabilities))
-        scores = mean_over_draws(calibration.true_probabilities[: self.draws])
-        self.counts: list[float] = []
-        self._scores: list[np.ndarray] = []
-        self._levels: list[np.ndarray] = []
-        for channel in range(channel_count):
-            own = np.flatnonzero(calibration.channels == channel)
-            own = own[np.argsort(scores[own], kind="stable")]
-            self.counts.append(effective_count(calibration.weights[own]))
-            self._scores.append(scores[own])
-            self._levels.append(_levels(calibration.weights[own]))
+    def __init__(
+        self,
+        calibration: Calibration,
+        settings: Settings,
+        draws: int,
+        observer: np.ndarray | None = None,
+        priors: np.ndarray | None = None,
+        factors: np.ndarray | None = None,
+    ) -> None:
+        self.settings, self.draws = settings, min(draws, len(calibration.probabilities))
+        self.is_marginal = settings.coverage == "marginal"
+        self._factors = factors if self.is_marginal else None
+        weights = calibration.weights_for(priors if self.is_marginal else None)
+        channels, bins = calibration.channels, self._bins(observer, len(weights))
+        scores = self._scores(Predictions(calibration.probabilities), calibration.content_hashes)
+        true = scores[np.arange(len(channels)), channels]
 
-    def pvalues(self, predictions: Predictions) -> np.ndarray:
-        """[events, channels]: the share of that channel's calibration events that looked no more like it."""
-        mean = mean_over_draws(predictions.draws[: self.draws])
-        columns = zip(self._levels, self._scores, mean.T, strict=True)
-        return np.stack(
-            [levels[np.searchsorted(scores, p, side="right")] for levels, scores, p in columns], 1
-        )
+        def ranks(inside: np.ndarray, channel: int) -> Ranks:
+            own = channels == channel
+            if not self.is_marginal:
+                return Ranks(true[inside & own], weights[inside & own])
+            # Weighted conformal prediction: the new event weighs what one of this channel would.
+            return Ranks(true[inside], weights[inside], typical_weight(weights[own]) if own.any() else None)
 
-    def thresholds(self, alpha: float) -> list[float]:
-        """A channel is in the set from this probability upwards."""
-        return [
-            float(np.concatenate([[0.0], scores])[np.argmax(in_set(levels, alpha))])
-            for levels, scores in zip(self._levels, self._scores, strict=True)
+        #: [bin][channel]. With an observer, the last bin is for NaN.
+        self.groups = [
+            [ranks(bins == index, channel) for channel in range(scores.shape[1])]
+            for index in range(len(settings.edges) + 2 if settings.observer else 1)
         ]
+        self.counts: list[float] = np.sum([[own.count for own in row] for row in self.groups], 0).tolist()
 
-    def always_in_set(self, alpha: float) -> list[bool]:
-        """Whether each channel has too few calibration events ever to be ruled out."""
-        return [bool(in_set(levels[0], alpha)) for levels in self._levels]
+    def _bins(self, observer: np.ndarray | None, events: int) -> np.ndarray:
+        if not self.settings.observer:
+            return np.zeros(events, int)
+        assert observer is not None
+        # The edges are rounded as the observer was, so that a value on an edge is in the bin above it.
+        edges = np.array(self.settings.edges, np.float32)
+        return np.where(np.isnan(observer), len(edges) + 1, np.searchsorted(edges, observer, side="right"))
 
-    def coverage_errors(self, alpha: float) -> list[float]:
-        """How much each channel's true coverage varies from one calibration sample to another."""
-        return [math.sqrt(alpha * (1 - alpha) / (count + 2)) for count in self.counts]
+    def _scores(self, predictions: Predictions, content_hashes: np.ndarray) -> np.ndarray:
+        mean = predictions.first(self.draws).reweighted(self._factors).mean
+        return conformity(mean, uniform(content_hashes, TIE_BREAK_SEED), self.settings)
 
+    def pvalues(
+        self, predictions: Predictions, content_hashes: np.ndarray, observer: np.ndarray | None = None
+    ) -> np.ndarray:
+        """[events, channels]: the share of the calibration events that fitted their channel no better."""
+        scores = self._scores(predictions, content_hashes)
+        bins, pvalues = self._bins(observer, len(scores)), np.empty(scores.shape, np.float32)
+        for index in np.unique(bins):
+            inside = bins == index
+            for channel, ranks in enumerate(self.groups[index]):
+                pvalues[inside, channel] = ranks.pvalues(scores[inside, channel])
+        return pvalues
 
-def in_set(pvalues: np.ndarray, alpha: float) -> np.ndarray:
-    return np.asarray(pvalues, np.float64) > alpha
+    def thresholds(self, alpha: float) -> np.ndarray:
+        """[bins, channels]: a channel is in the set from this score upwards."""
+        return np.array([[ranks.threshold(alpha) for ranks in row] for row in self.groups])
 
+    def probability_thresholds(self, alpha: float) -> list[float]:
+        """A channel is in the set from this probability upwards; NaN if no such cut gives the sets."""
+        if not self.settings.cuts_on_probability:
+            return [math.nan] * len(self.counts)
+        return self.thresholds(alpha)[0].clip(min=0).tolist()
 
-def _levels(weights: np.ndarray) -> np.ndarray:
-    """The p-value of an event that scores at least as high as 0, 1, 2, ... of the calibration events."""
-    total = weights.sum()
-    if not total > 0:
-        return np.ones(len(weights) + 1, np.float32)
-    # A new event's weight is not known; it counts as one effective event.
-    own = np.square(weights).sum() / total
-    below = np.maximum.accumulate(np.concatenate([[0.0], np.cumsum(weights)]))
-    exact = np.minimum((below + own) / (total + own), 1.0)
-    exact[-1] = 1.0
-    # Rounded down, so that a p-value of exactly alpha fails `pvalue > alpha` in float32 and in double alike.
-    rounded = exact.astype(np.float32)
-    return np.where(rounded > exact, np.nextafter(rounded, np.float32(0)), rounded)
+    def never_ruled_out(self, alpha: float) -> np.ndarray:
+        """[bins, channels], without the bin for NaN: whether there are too few calibration events."""
+        return np.isneginf(self.thresholds(alpha)[: len(self.settings.edges) + 1])
+
+    def coverage_error(self, alpha: float, mix: np.ndarray) -> float:
+        """How much the true coverage of a mix of channels varies from one calibration sample to another."""
+        errors = np.sqrt(alpha * (1 - alpha) / (np.array(self.counts) + 2))
+        errors = mix * np.where(self.never_ruled_out(alpha).all(axis=0), 0, errors)
+        return float(errors.sum() if self.is_marginal else np.linalg.norm(errors))

@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.metrics import confusion_matrix
 
 from bdgcnn.stats.calibration import Reliability, negative_log, reliability
-from bdgcnn.stats.conformal import Conformal, in_set
+from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.predictions import Predictions
+from bdgcnn.stats.ranks import in_set
 from bdgcnn.stats.roc import DrawHistograms, Roc, RocBand, roc
 from bdgcnn.stats.weighted import Estimate, effective_count, efficiency, weighted_mean
 
@@ -100,14 +101,12 @@ class Scoreboard:
             ]
         )
         self._stored = bytearray()
-        self._calibration_errors = np.where(
-            conformal.always_in_set(alpha), 0, conformal.coverage_errors(alpha)
-        )
 
-    def add(
-        self, predictions: Predictions, channels: np.ndarray, weights: np.ndarray, observers: np.ndarray
-    ) -> None:
-        sets, true = in_set(self.conformal.pvalues(predictions), self.alpha), np.arange(len(channels))
+    def add(self, predictions: Predictions, pvalues: np.ndarray, rows: np.ndarray) -> None:
+        """`rows` have a channel, a weight and observers."""
+        channels, weights = rows["channel"], rows["weight"]
+        sets, true = in_set(pvalues, self.alpha), np.arange(len(channels))
+        observers = rows["observers"][:, : self._type["observers"].shape[0]]
         mean, events = predictions.mean, np.zeros(len(channels), self._type)
         events["weight"], events["channel"], events["observers"] = weights, channels, observers
         events["mean"], events["predicted"] = mean, mean.argmax(axis=1)
@@ -141,7 +140,7 @@ class Scoreboard:
             nll=weighted_mean(negative_log(events["true_probability"]), weights),
             brier=weighted_mean(events["brier"], weights),
             reliability=reliability(events["mean"].max(axis=1), correct, weights),
-            coverage=Estimate(coverage.value, math.hypot(coverage.error, *(mix * self._calibration_errors))),
+            coverage=self._with_calibration_error(coverage, mix),
             set_size=weighted_mean(events["set_size"], weights),
             set_sizes=sizes / weights.sum(),
             aleatoric=weighted_mean(events["entropy"] - events["mutual_information"], weights),
@@ -160,32 +159,31 @@ class Scoreboard:
             observers=[self._binned(values) for values in events["observers"].T],
         )
 
+    def _with_calibration_error(self, coverage: Estimate, mix: np.ndarray) -> Estimate:
+        error = self.conformal.coverage_error(self.alpha, mix)
+        return Estimate(coverage.value, math.hypot(coverage.error, error))
+
     def _channel(self, channel: int, efficiencies: Sequence[float]) -> ChannelPerformance:
         events = self.events
         probability, is_signal = events["mean"][:, channel], events["channel"] == channel
-        own, always = events[is_signal], self.conformal.always_in_set(self.alpha)[channel]
+        own, always = events[is_signal], bool(self.conformal.never_ruled_out(self.alpha)[:, channel].all())
         coverage = efficiency(own["covered"], own["weight"])
         return ChannelPerformance(
             events=len(own),
             roc=roc(probability, is_signal, events["weight"], efficiencies),
             band=self._histograms.band(channel),
             reliability=reliability(probability, is_signal, events["weight"]),
-            coverage=Estimate(coverage.value, math.hypot(coverage.error, self._calibration_errors[channel])),
+            coverage=self._with_calibration_error(coverage, np.eye(self.channel_count)[channel]),
             set_size=weighted_mean(own["set_size"], own["weight"]),
             aleatoric=weighted_mean(own["entropy"] - own["mutual_information"], own["weight"]),
             epistemic=weighted_mean(own["mutual_information"], own["weight"]),
             calibration_events=self.conformal.counts[channel],
-            threshold=self.conformal.thresholds(self.alpha)[channel],
+            threshold=self.conformal.probability_thresholds(self.alpha)[channel],
             always_in_set=always,
         )
 
     def _binned(self, values: np.ndarray) -> list[ObserverBin]:
-        """Bins with about equally many events, or one for each value if there are few. NaN is in none."""
-        finite = values[np.isfinite(values)]
-        lows = np.unique(finite)
-        if len(lows) > 2 * OBSERVER_BINS:
-            lows = np.unique(np.quantile(finite, np.arange(OBSERVER_BINS) / OBSERVER_BINS, method="lower"))
-        bins = []
+        lows, bins = bin_starts(values), []
         for low, above in zip(lows, [*lows[1:], math.inf], strict=False):
             chosen = (values >= low) & (values < above)
             inside = self.events[chosen]
@@ -203,6 +201,15 @@ class Scoreboard:
                 )
             )
         return bins
+
+
+def bin_starts(values: np.ndarray) -> np.ndarray:
+    """Bins with about equally many events, or one for each value if there are few. NaN is in none."""
+    finite = values[np.isfinite(values)]
+    lows = np.unique(finite)
+    if len(lows) <= 2 * OBSERVER_BINS:
+        return lows
+    return np.unique(np.quantile(finite, np.arange(OBSERVER_BINS) / OBSERVER_BINS, method="lower"))
 
 
 def _accuracy_of_most_certain(

@@ -27,6 +27,17 @@ class Predictions:
 
     draws: np.ndarray
 
+    def first(self, draws: int) -> "Predictions":
+        return self if draws >= len(self.draws) else Predictions(self.draws[:draws])
+
+    def reweighted(self, factors: np.ndarray | None) -> "Predictions":
+        """Bayes' rule in each draw, for priors that are `factors` times those assumed so far."""
+        if factors is None:
+            return self
+        # The floor keeps a row defined when the only channel that it allows is ruled out.
+        odds = np.maximum(self.draws, np.finfo(np.float32).tiny) * factors.astype(np.float64)
+        return Predictions((odds / odds.sum(axis=-1, keepdims=True)).astype(np.float32))
+
     @cached_property
     def mean(self) -> np.ndarray:
         return mean_over_draws(self.draws)
@@ -44,6 +55,10 @@ class Predictions:
     def mutual_information(self) -> np.ndarray:
         """The epistemic part of the uncertainty: the total less the draws' mean entropy."""
         return np.maximum(entropy(self.mean) - entropy(self.draws).mean(axis=0), 0).astype(np.float32)
+
+
+def probabilities(logits: np.ndarray, temperature: float) -> Predictions:
+    return Predictions(softmax(logits / temperature).astype(np.float32))
 
 
 def spread_ratio(values: np.ndarray) -> float:

@@ -2,5 +2,6 @@
 
 from bdgcnn.training.job import train
 from bdgcnn.training.joining import join
+from bdgcnn.training.recalibration import recalibrate
 
-__all__ = ["join", "train"]
+__all__ = ["join", "recalibrate", "train"]

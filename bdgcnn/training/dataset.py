@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from bdgcnn.config import Config
-from bdgcnn.data.cache import cached_sample
+from bdgcnn.data.cache import Cached, cached_sample
 from bdgcnn.data.ranges import odd_files_out
 from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.scaling import Scaling
@@ -15,6 +16,7 @@ from bdgcnn.data.sources import Source
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, FittedEvents, assign_splits, digest
 from bdgcnn.errors import InputError
 from bdgcnn.progress import log
+from bdgcnn.run import Run
 from bdgcnn.stats.weighted import effective_count
 
 # Enough for a temperature and for quantiles; more would only cost time and memory.
@@ -37,29 +39,55 @@ class Dataset:
 
     @classmethod
     def prepare(cls, config: Config, sources: Sequence[Source]) -> "Dataset":
-        sample, tally, uuids = cached_sample(config, sources)
-        tally.log("Events")
-        which = assign_splits(sample.rows["event_hash"], config.data.split)
-        train, validation, calibration, test = (np.flatnonzero(which == at) for at in range(len(SPLITS)))
-        dataset = cls(
-            sample,
-            tally,
-            sources,
-            uuids,
-            train,
-            at_most(validation, MOST_VALIDATION_EVENTS),
-            calibration,
-            test,
-        )
-        log.info("Splits: %s", ", ".join(f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS))
-        dataset._check(config)
-        for warning in odd_files_out(sample, config.input_names, sources):
+        cached = cached_sample(config, sources)
+        dataset = cls._split(config, sources, cached, np.ones(len(cached.sample), bool))
+        dataset._check_filled("train", "validation", "test")
+        for name, share in dataset.class_priors(config).items():
+            if not share > 0:
+                raise InputError(
+                    f"channels.{name} has no training events, or no positive total weight ({cached.tally}). "
+                    "Check its label values, or remove it."
+                )
+        for warning in odd_files_out(cached.sample, config.input_names, sources):
             log.warning("%s", warning)
         return dataset
 
-    def _check(self, config: Config) -> None:
+    @classmethod
+    def for_recalibration(cls, config: Config, sources: Sequence[Source], run: Run) -> "Dataset":
+        """The events that `run` was not fitted on."""
+        cached = cached_sample(config, sources)
+        rows, new = cached.sample.rows, np.ones(len(cached.sample), bool)
+        edges = np.searchsorted(rows["source"], np.arange(len(sources) + 1))
+        for uuid, (start, stop) in zip(cached.uuids, pairwise(edges), strict=True):
+            new[start:stop] = ~run.fitted_events.contains(
+                rows[start:stop], *run.recognises(uuid, config, True)
+            )
+        # The new run knows its predecessor's events by their content alone.
+        new &= ~run.fitted_events.contains(rows, same_ids=False, own_file=False)
+        if not new.all():
+            log.warning("%s events that %s was fitted on are left out.", f"{(~new).sum():,}", run.folder)
+        dataset = cls._split(config, sources, cached, new)
+        dataset._check_filled("validation", "calibration", "test")
+        return dataset
+
+    @classmethod
+    def _split(cls, config: Config, sources: Sequence[Source], cached: Cached, used: np.ndarray) -> "Dataset":
+        sample, tally, uuids = cached
+        tally.log("Events")
+        which = assign_splits(sample.rows["event_hash"], config.data.split)
+        train, validation, calibration, test = (
+            np.flatnonzero(used & (which == at)) for at in range(len(SPLITS))
+        )
+        validation = at_most(validation, MOST_VALIDATION_EVENTS)
+        dataset = cls(sample, tally, sources, uuids, train, validation, calibration, test)
+        log.info("Splits: %s", ", ".join(f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS))
+        if negative := int((sample.rows["weight"] < 0).sum()):
+            log.info("%s events have negative weights; they count with their sign.", f"{negative:,}")
+        return dataset
+
+    def _check_filled(self, *splits: str) -> None:
         weights = self.sample.rows["weight"]
-        for name in ("train", "validation", "test"):
+        for name in splits:
             if not weights[getattr(self, name)].sum() > 0:
                 ids = len(np.unique(self.sample.rows["event_hash"]))
                 raise InputError(
@@ -67,24 +95,27 @@ class Dataset:
                     f"{len(weights):,} usable events with {ids:,} distinct ids: add events, or check "
                     "data.event_id, data.weight and data.split."
                 )
-        for name, share in self.class_priors(config).items():
-            if not share > 0:
-                raise InputError(
-                    f"channels.{name} has no training events, or no positive total weight ({self.tally}). "
-                    "Check its label values, or remove it."
-                )
-        if negative := int((weights < 0).sum()):
-            log.info("%s events have negative weights; they count with their sign.", f"{negative:,}")
 
     def recorded_in(self, config: Config) -> Config:
         """The config with the very files that were used, so that it means the same from any folder."""
         files = [{"files": str(source), "channel": source.channel} for source in self.sources]
         return config.replace(data=config.data.replace(files=files))
 
-    def class_priors(self, config: Config) -> dict[str, float]:
+    def mix(self, positions: np.ndarray, channel_count: int) -> np.ndarray:
         rows = self.sample.rows
-        sums = np.bincount(rows["channel"][self.train], rows["weight"][self.train], len(config.channels))
-        return dict(zip(config.channels, (sums / sums.sum()).tolist(), strict=True))
+        sums = np.bincount(rows["channel"][positions], rows["weight"][positions], channel_count)
+        return sums / sums.sum()
+
+    def class_priors(self, config: Config) -> dict[str, float]:
+        return dict(zip(config.channels, self.mix(self.train, len(config.channels)).tolist(), strict=True))
+
+    def thinned(self, positions: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """At most that many of each channel, and how many events each of them stands for."""
+        channels, factors = self.sample.rows["channel"][positions], np.zeros(len(positions))
+        for channel in np.unique(channels):
+            own = np.flatnonzero(channels == channel)
+            factors[at_most(own, most)] = max(1, len(own) / most)
+        return positions[factors > 0], factors[factors > 0]
 
     def scalings(self) -> tuple[Scaling, Scaling]:
         """For the point columns and for the event features, from training events alone."""
@@ -92,9 +123,9 @@ class Dataset:
         part = self.sample.take(at_most(self.train, count))
         return Scaling.fit(part.points), Scaling.fit(part.rows["event_features"])
 
-    def fitted_events(self) -> FittedEvents:
+    def fitted_events(self, earlier: FittedEvents | None) -> FittedEvents:
         fitted, rows = np.concatenate([self.train, self.validation, self.calibration]), self.sample.rows
-        return FittedEvents.of(rows["content_hash"][fitted], rows["event_hash"][fitted])
+        return FittedEvents.of(rows["content_hash"][fitted], rows["event_hash"][fitted], earlier)
 
     def _digest(self, positions: np.ndarray) -> int:
         parts = np.array_split(positions, 1 + len(positions) // 65_536)

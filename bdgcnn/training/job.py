@@ -9,6 +9,7 @@ import torch
 from bdgcnn.config import Config, load_config
 from bdgcnn.cores import granted_cores
 from bdgcnn.data.sources import find_sources
+from bdgcnn.data.splits import SPLITS
 from bdgcnn.errors import InputError
 from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.progress import log
@@ -27,6 +28,8 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
     """Train, calibrate and report into the config's `output`. `config` is a YAML file or a mapping."""
     config = load_config(config)
     check_run_folder(config.output, overwrite)
+    if round(sum(getattr(config.data.split, name) for name in SPLITS[1:]), 9) == 1:
+        raise InputError("data.split: validation, calibration and test must add up to less than 1.")
     sources = find_sources(config.data.files)
     spec = config.posterior
     device = pick_device(config.training.device)

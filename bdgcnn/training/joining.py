@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bdgcnn.config import Config, with_data_settings
+from bdgcnn.config import Config, with_settings
 from bdgcnn.config.schema import MAX_DRAWS
 from bdgcnn.data.sources import find_sources
 from bdgcnn.errors import InputError
@@ -15,8 +15,8 @@ from bdgcnn.progress import log
 from bdgcnn.run import Run, load
 from bdgcnn.run.inputs import Inputs
 from bdgcnn.run.members import Draws, Member, owners
-from bdgcnn.run.trained import probabilities
 from bdgcnn.stats.calibration import fit_mixture
+from bdgcnn.stats.predictions import probabilities
 from bdgcnn.training.calibration import check_run_folder, finish_run, validation_logits
 from bdgcnn.training.dataset import Dataset
 
@@ -42,6 +42,19 @@ def check_same_sample(run: Run, inputs: Inputs, dataset: Dataset, purpose: str) 
             raise InputError(
                 f"{purpose}: {run.folder} scales its inputs otherwise. List the files in one order."
             )
+
+
+def own_dataset(runs: Sequence[Run], config: Config, purpose: str) -> Dataset:
+    """The events that all the runs were trained on, from the files that `config` names."""
+    for run in (run for run in runs if not run.sample["splits"]["train"]):
+        raise InputError(
+            f"{purpose}: {run.folder} was recalibrated on other files, so it has no training events. Use the "
+            "run that it was made from."
+        )
+    dataset = Dataset.prepare(config, find_sources(config.data.files))
+    for run in runs:
+        check_same_sample(run, dataclasses.replace(runs[0].inputs, config=config), dataset, purpose)
+    return dataset
 
 
 def join(
@@ -100,13 +113,8 @@ def _common_sample(
     if not runs or any(run.folder.resolve() == local_path(output).resolve() for run in runs):
         raise InputError(f"Give the runs to combine, and an output that is none of them, unlike {output}.")
     check_run_folder(output, overwrite)
-    config = with_data_settings(runs[0].config, settings).replace(output=output)
-    dataset = Dataset.prepare(config, find_sources(config.data.files))
-    for run in runs:
-        check_same_sample(
-            run, dataclasses.replace(runs[0].inputs, config=config), dataset, "The runs cannot be combined"
-        )
-    return config, dataset
+    config = with_settings(runs[0].config, settings).replace(output=output)
+    return config, own_dataset(runs, config, "The runs cannot be combined")
 
 
 def _finish(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bdgcnn.cores import one_ahead
 from bdgcnn.data.augment import Augmenter
-from bdgcnn.data.splits import mix
+from bdgcnn.hashing import uniform
 from bdgcnn.nn.clouds import Clouds, send
 from bdgcnn.posterior.problem import Batch
 from bdgcnn.run.inputs import Inputs
@@ -25,8 +25,17 @@ POINTS_PREPARED_AT_ONCE = 200_000
 
 def bootstrap_weights(event_hashes: np.ndarray, seed: int) -> np.ndarray:
     """Exponential with mean 1, which is the Bayesian bootstrap. Rows of one event get one weight."""
-    words = mix(mix(event_hashes) ^ np.uint64(seed))
-    return -np.log(((words >> np.uint64(11)) + 0.5) / 2.0**53)
+    return -np.log(uniform(event_hashes, seed))
+
+
+def label_nll(logits: Tensor, targets: Tensor, noise: float) -> Tensor:
+    """Of the likelihood averaged over draws, where a share `noise` of the labels name any other channel."""
+    true = logits.log_softmax(dim=2).take_along_dim(targets.view(1, -1, 1), dim=2).squeeze(2)
+    nll = -true[0] if len(true) == 1 else math.log(len(true)) - true.logsumexp(dim=0)
+    if not noise:
+        return nll
+    stray = noise / (logits.shape[2] - 1)
+    return -torch.log(stray + (1 - noise - stray) * torch.exp(-nll))
 
 
 class Classification:
@@ -68,10 +77,8 @@ class Classification:
         with torch.autocast(self.member.device.type, torch.bfloat16, enabled=halved):
             return self.member.network.logits(inputs, weights).float()
 
-    @staticmethod
-    def nll(outputs: Tensor, targets: Tensor) -> Tensor:
-        true = outputs.log_softmax(dim=2).take_along_dim(targets.view(1, -1, 1), dim=2).squeeze(2)
-        return -true[0] if len(true) == 1 else math.log(len(true)) - true.logsumexp(dim=0)
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return label_nll(outputs, targets, self.config.training.label_noise)
 
     @staticmethod
     def simulate(outputs: Tensor, generator: torch.Generator) -> Tensor:

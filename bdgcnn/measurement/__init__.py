@@ -1,0 +1,5 @@
+"""Channel fractions of unlabelled files."""
+
+from bdgcnn.measurement.job import fractions
+
+__all__ = ["fractions"]

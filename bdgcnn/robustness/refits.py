@@ -1,0 +1,117 @@
+"""Short refits of a trained run under other assumptions, and how far its predictions move."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bdgcnn.config.schema import Stress
+from bdgcnn.data.sample import Sample
+from bdgcnn.nn import GaussianPrior
+from bdgcnn.nn.weights import bayesian_layers
+from bdgcnn.progress import log
+from bdgcnn.run.inputs import batches
+from bdgcnn.run.members import Draws, Member, member_seed
+from bdgcnn.run.scoring import Scorer
+from bdgcnn.stats.calibration import negative_log
+from bdgcnn.stats.predictions import probabilities
+from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.loop import train_members
+
+# Of the training's peak rate: enough to respond, without forgetting what was learned.
+RATE_FACTOR = 0.3
+
+
+class Assumption(NamedTuple):
+    name: str
+    prior_scale: float = 1.0
+    label_noise: float = 0.0
+    reshuffled: bool = False
+
+
+def _assumptions(spec: Stress) -> Iterator[Assumption]:
+    yield Assumption("unchanged")
+    yield Assumption("another shuffle", reshuffled=True)
+    yield from (Assumption(f"prior scale × {scale:g}", prior_scale=scale) for scale in spec.prior_scales)
+    yield from (Assumption(f"label noise {noise:g}", label_noise=noise) for noise in spec.label_noise)
+
+
+def _refit(scorer: Scorer, dataset: Dataset, assumption: Assumption) -> Draws:
+    log.info("Refitting: %s", assumption.name)
+    members = {}
+    for number, trained in enumerate(scorer.run.members, 1):
+        config = trained.config
+        rate = RATE_FACTOR * config.training.learning_rate
+        changed = config.replace(
+            seed=member_seed(config.seed, 1 + assumption.reshuffled),
+            posterior=config.posterior.replace(anneal=0),
+            training=config.training.replace(
+                epochs=scorer.config.stress.epochs,
+                learning_rate=rate,
+                label_noise=assumption.label_noise or config.training.label_noise,
+            ),
+        )
+        member = Member.untrained(changed, trained.device)
+        member.posterior.check_can_train()
+        member.posterior.load_state_dict(trained.posterior.state_dict())
+        for layer in bayesian_layers(member.network):
+            scale = assumption.prior_scale * math.exp(layer.prior_log_scale.item())
+            layer.set_prior(GaussianPrior(layer.prior_mean.item(), scale))
+        members[number] = dataclasses.replace(member, share=trained.share, temperature=trained.temperature)
+    refitted = train_members(members, scorer.run.inputs, dataset)
+    # With the run's own seeds, draw s has the same noise in every refit, and that noise cancels.
+    pairs = zip(refitted, scorer.run.members, strict=True)
+    return Draws(
+        [dataclasses.replace(member, config=trained.config) for member, trained in pairs], scorer.draws
+    )
+
+
+def refit_study(scorer: Scorer, dataset: Dataset, samples: Iterable[Sample]) -> dict[str, Any]:
+    """Shifts are from the refit that changes nothing, so that further training alone does not count."""
+    assumptions, run = list(_assumptions(scorer.config.stress)), scorer.run
+    networks = [_refit(scorer, dataset, assumption) for assumption in assumptions]
+    total, variance, own_yields = 0.0, 0.0, np.zeros((scorer.draws, len(run.channels)))
+    figures, yields = np.zeros((len(networks), 4)), np.zeros((len(networks), len(run.channels)))
+    for batch in (
+        part for sample in samples for part in batches(sample, np.flatnonzero(sample.is_scored), scorer.draws)
+    ):
+        clouds, weights, channels = run.inputs.clouds(batch), batch.rows["weight"], batch.rows["channel"]
+        own, *refits = (
+            probabilities(draws.logits(clouds), run.temperature).reweighted(scorer.factors)
+            for draws in (scorer.networks, *networks)
+        )
+        total, variance = total + weights.sum(), variance + weights @ np.square(own.std).mean(axis=1)
+        own_yields += weights @ own.draws
+        for index, mean in enumerate(refit.mean for refit in refits):
+            per_event = (
+                np.square(mean - refits[0].mean).mean(axis=1),
+                mean.argmax(axis=1) != refits[0].mean.argmax(axis=1),
+                mean.argmax(axis=1) == channels,
+                negative_log(mean[np.arange(len(channels)), channels]),
+            )
+            figures[index] += np.stack(per_event) @ weights
+            yields[index] += weights @ mean
+
+    def root(square: float) -> float:
+        return math.sqrt(max(square, 0))
+
+    return {
+        "probability_spread": root(variance / total),
+        "yield_spread": root(own_yields.var(axis=0).mean()) / total,
+        "changes": [
+            assumption._asdict()
+            | {
+                "probability_shift": root(square),
+                "yield_shift": root(np.square(shifts).mean()),
+                "yield_shifts": dict(zip(run.channels.names, shifts, strict=True)),
+                "changed_predictions": changed,
+                "accuracy": accuracy,
+                "nll": nll,
+            }
+            for assumption, (square, changed, accuracy, nll), shifts in zip(
+                assumptions, figures / total, (yields - yields[0]) / total, strict=True
+            )
+        ],
+    }

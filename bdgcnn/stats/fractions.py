@@ -1,0 +1,130 @@
+"""Channel fractions from a template fit, with each source of error counted once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.stats import norm
+
+from bdgcnn.stats.likelihood import Likelihood
+from bdgcnn.stats.templates import TIERS, Counts, Simulation
+
+LIMIT_CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class FractionFit:
+    """`data` is [1 + draws, cells]. Results are for the channels `fitted`, in that order."""
+
+    simulation: Simulation
+    data: Counts
+    fitted: np.ndarray
+
+    @cached_property
+    def bin_of_cell(self) -> np.ndarray:
+        return self.simulation.binning()
+
+    def _likelihood(self, row: int) -> Likelihood:
+        templates = self.simulation.templates(self.bin_of_cell, self.fitted, row)
+        return Likelihood(templates, self.data[row].merged(self.bin_of_cell))
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        return self._likelihood(0)
+
+    @property
+    def can_tell_channels_apart(self) -> bool:
+        return np.linalg.matrix_rank(self.likelihood.templates.shares) == len(self.fitted)
+
+    @cached_property
+    def yields(self) -> np.ndarray:
+        """Of scored events."""
+        return self.likelihood.fit(self.likelihood.observed)
+
+    @cached_property
+    def efficiencies(self) -> np.ndarray:
+        return self.simulation.efficiencies()[0][self.fitted]
+
+    @cached_property
+    def produced(self) -> np.ndarray:
+        """The yields before any event was cut or lost."""
+        return self.yields / self.efficiencies
+
+    @cached_property
+    def fractions(self) -> np.ndarray:
+        return self.produced / self.produced.sum()
+
+    @property
+    def counted(self) -> np.ndarray:
+        """The shares of the most probable channel, for all channels. They are biased by migration."""
+        sums = self.data.sums[0].reshape(-1, TIERS).sum(axis=1)
+        return sums / sums.sum()
+
+    @cached_property
+    def _jacobian(self) -> np.ndarray:
+        """Of the fractions by the yields."""
+        return (np.eye(len(self.fitted)) - self.fractions[:, None]) / self.efficiencies / self.produced.sum()
+
+    @cached_property
+    def response(self) -> np.ndarray:
+        """[channels, bins]: how much each fraction moves for one more event in a bin."""
+        return self._jacobian @ self.likelihood.response(self.yields)
+
+    @cached_property
+    def parts(self) -> dict[str, np.ndarray]:
+        """Covariances of the fractions, which add up to the whole."""
+        likelihood, jacobian = self.likelihood, self._jacobian
+        data = (self.response * likelihood.data_variances(self.yields)) @ self.response.T
+        # A channel with no events still has the error of one.
+        lacking = (likelihood.typical_weight - self.yields).clip(min=0) * likelihood.typical_weight
+        of_efficiencies = np.square(self.produced) * self.simulation.efficiencies()[1][self.fitted]
+        of_simulation = likelihood.simulation_covariance(self.yields) + np.diag(of_efficiencies)
+        return {
+            "data": data + (jacobian * lacking) @ jacobian.T,
+            "simulation": jacobian @ of_simulation @ jacobian.T,
+            "posterior": self._posterior_covariance(),
+        }
+
+    @property
+    def covariance(self) -> np.ndarray:
+        return np.sum([*self.parts.values()], axis=0)
+
+    @property
+    def errors(self) -> np.ndarray:
+        return np.sqrt(np.diag(self.covariance))
+
+    @property
+    def upper_limits(self) -> np.ndarray:
+        """One-sided. As in Wilson's interval, the variance is that at the limit and not at the estimate."""
+        likelihood, z = self.likelihood, norm.ppf(LIMIT_CONFIDENCE)
+        of_one_event = (np.square(self.response) * likelihood.scales * likelihood.templates.shares.T).sum(
+            axis=1
+        )
+        half = z**2 * of_one_event.clip(min=0) * self.efficiencies * self.produced.sum() / 2
+        return np.minimum(self.fractions + half + np.hypot(half, z * self.errors), 1)
+
+    def _posterior_covariance(self) -> np.ndarray:
+        """How much more the fit moves from draw to draw than chance would move it.
+
+        Each draw makes its own templates, so any network gives an unbiased fit, and the draws' fits differ
+        only because they bin the same finite samples otherwise. The other two parts hold that already.
+        What exceeds it is the draws' disagreement about events that the simulation does not describe.
+        """
+        simulation = self.simulation
+        likelihoods = [self._likelihood(row) for row in range(1, len(simulation.cells))]
+        responses = np.array([self._jacobian @ own.response(self.yields) for own in likelihoods])
+        fits = np.einsum("scb,sb->sc", responses, [own.observed for own in likelihoods])
+        excess = np.cov(fits, rowvar=False, bias=True)
+
+        scale = np.zeros(simulation.channel_count)
+        scale[self.fitted] = self.yields / simulation.totals[self.fitted]
+        stands_for = scale[simulation.channels] * simulation.weights
+        for part in np.array_split(np.arange(len(stands_for)), 1 + simulation.cells.size // 2**18):
+            bins = self.bin_of_cell[simulation.cells[1:, part]]
+            moves = responses[np.arange(len(bins))[:, None], :, bins]
+            moves -= moves.mean(axis=0)
+            # A simulated event fluctuates itself, and so do the data events that it stands for.
+            squares = stands_for[part] * (stands_for[part] + self.likelihood.scales[bins[0]])
+            excess -= np.tensordot(moves * squares[:, None], moves, ([0, 1], [0, 1])) / len(bins)
+        values, vectors = np.linalg.eigh(excess)
+        return (vectors * values.clip(min=0)) @ vectors.T

@@ -1,0 +1,98 @@
+"""A binned Poisson fit of yields, with each bin's expectation known to the simulation's precision.
+
+That is one gamma-constrained nuisance parameter for each bin, as in Barlow and Beeston's "lite" method.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+from scipy.special import xlogy
+from scipy.stats import gamma
+
+from bdgcnn.stats.templates import Counts, Templates
+
+TOYS = 300
+FAILING_P_VALUE = 0.01
+
+
+@dataclass(frozen=True)
+class GoodnessOfFit:
+    deviance: float
+    degrees_of_freedom: int
+    p_value: float
+
+    @property
+    def passed(self) -> bool:
+        return not self.p_value < FAILING_P_VALUE
+
+    def __str__(self) -> str:
+        if not self.degrees_of_freedom:
+            return "not tested, since the simulation fills no more bins than there are channels"
+        freedom = f"{self.degrees_of_freedom} degrees of freedom"
+        return f"deviance {self.deviance:.1f} for {freedom}, p = {self.p_value:.2g}"
+
+
+class Likelihood:
+    def __init__(self, templates: Templates, data: Counts) -> None:
+        self.templates, self.observed = templates, data.sums
+        self.typical_weight = data.squares.sum() / data.sums.sum()
+        #: What one effective event weighs in each bin. An empty bin takes the sample's value.
+        self.scales = (data.squares + self.typical_weight**2) / (data.sums.clip(min=0) + self.typical_weight)
+
+    def data_variances(self, yields: np.ndarray) -> np.ndarray:
+        return self.scales * (self.templates.shares @ yields).clip(min=0)
+
+    def variances(self, yields: np.ndarray) -> np.ndarray:
+        """Of observed less expected. The floor keeps an empty bin from ruling the fit."""
+        simulation = self.templates.variances @ np.square(yields)
+        return np.maximum(self.data_variances(yields) + simulation, np.square(0.1 * self.scales))
+
+    def fit(self, observed: np.ndarray) -> np.ndarray:
+        """The likeliest yields that are not negative, by Fisher scoring."""
+        shares = self.templates.shares
+        yields = np.full(shares.shape[1], max(observed.sum(), self.typical_weight) / shares.shape[1])
+        for step in range(200):
+            errors = np.sqrt(self.variances(yields))
+            better = nnls(shares / errors[:, None], observed / errors)[0]
+            if np.abs(better - yields).max() <= 1e-8 * yields.sum():
+                break
+            # Shorter steps settle the rare fit that swings between two answers.
+            yields += (better - yields) * min(1, 10 / (step + 1))
+        return better
+
+    def response(self, yields: np.ndarray) -> np.ndarray:
+        """[channels, bins]: how the yields move with the counts, if none is held at zero."""
+        errors = np.sqrt(self.variances(yields))
+        return np.linalg.pinv(self.templates.shares / errors[:, None]) / errors
+
+    def simulation_covariance(self, yields: np.ndarray) -> np.ndarray:
+        response, covariance = self.response(yields), np.zeros((len(yields), len(yields)))
+        for channel, variances in enumerate(self.templates.variances.T):
+            # A template's shares add up to 1: the size of its sample says nothing about the yield.
+            moves = yields[channel] * (response - np.eye(len(yields))[:, [channel]])
+            covariance += (moves * variances) @ moves.T
+        return covariance
+
+    def _in_events(self, yields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each bin's expected number of effective events, and how many simulated ones it rests on."""
+        expected = np.maximum(self.templates.shares @ yields / self.scales, 0.01)
+        variances = self.templates.variances @ np.square(yields) / np.square(self.scales)
+        return expected, np.square(expected) / np.maximum(variances, 1e-12)
+
+    def deviance(self, observed: np.ndarray) -> float:
+        expected, simulated = self._in_events(self.fit(observed))
+        seen = observed.clip(min=0) / self.scales
+        pull = (seen + simulated) / (expected + simulated)
+        return float(2 * (xlogy(seen, seen / (pull * expected)) - simulated * np.log(pull)).sum())
+
+    def goodness_of_fit(self) -> GoodnessOfFit:
+        """Sparse bins and yields at zero bend the χ² law, so its mean and variance are taken from toys."""
+        yields, deviance = self.fit(self.observed), self.deviance(self.observed)
+        if not (freedom := len(self.observed) - len(yields)):
+            return GoodnessOfFit(deviance, 0, np.nan)
+        (expected, simulated), random = self._in_events(yields), np.random.default_rng(0)
+        counts = random.poisson(random.gamma(simulated, expected / simulated, (TOYS, len(expected))))
+        toys = [self.deviance(self.scales * toy) for toy in counts]
+        scale = np.var(toys) / np.mean(toys)
+        return GoodnessOfFit(deviance, freedom, float(gamma.sf(deviance, np.mean(toys) / scale, scale=scale)))

@@ -1,0 +1,44 @@
+"""p-values from an event's rank among weighted calibration events."""
+
+import numpy as np
+
+from bdgcnn.stats.weighted import effective_count
+
+
+def typical_weight(weights: np.ndarray) -> float:
+    """The weight of one effective event. A new event's weight is not known, and is taken to be this."""
+    total = weights.sum()
+    return float(np.square(weights).sum() / total) if total > 0 else 0.0
+
+
+class Ranks:
+    """A p-value is the share of the weight, the new event's own included, that scores no higher than it."""
+
+    def __init__(self, scores: np.ndarray, weights: np.ndarray, own_weight: float | None = None) -> None:
+        order = np.argsort(scores, kind="stable")
+        self.scores, self.count = scores[order], effective_count(weights)
+        self.levels = _levels(weights[order], typical_weight(weights) if own_weight is None else own_weight)
+
+    def pvalues(self, scores: np.ndarray) -> np.ndarray:
+        return self.levels[np.searchsorted(self.scores, scores, side="right")]
+
+    def threshold(self, alpha: float) -> float:
+        """The p-value is above alpha from this score upwards."""
+        return float(np.concatenate([[-np.inf], self.scores])[np.argmax(in_set(self.levels, alpha))])
+
+
+def in_set(pvalues: np.ndarray, alpha: float) -> np.ndarray:
+    return np.asarray(pvalues, np.float64) > alpha
+
+
+def _levels(weights: np.ndarray, own: float) -> np.ndarray:
+    """The p-value of an event that scores at least as high as 0, 1, 2, ... of the calibration events."""
+    total = weights.sum()
+    if not total > 0:
+        return np.ones(len(weights) + 1, np.float32)
+    below = np.maximum.accumulate(np.concatenate([[0.0], np.cumsum(weights)]))
+    exact = np.minimum((below + own) / (total + own), 1.0)
+    exact[-1] = 1.0
+    # Rounded down, so that a p-value of exactly alpha fails `pvalue > alpha` in float32 and in double alike.
+    rounded = exact.astype(np.float32)
+    return np.where(rounded > exact, np.nextafter(rounded, np.float32(0)), rounded)

@@ -1,0 +1,47 @@
+"""Out-of-distribution scores: how unusual an event is among those of its predicted channel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bdgcnn.stats.predictions import Predictions
+
+MEASURES = ("distance", "entropy", "mutual_information")
+# A channel that is seldom predicted borrows this many events' worth from the others.
+BORROWED_EVENTS = 5
+
+
+def measures(predictions: Predictions, distances: np.ndarray) -> np.ndarray:
+    """[MEASURES, events], from `distances[members, events]`."""
+    mean_distance = distances.mean(axis=0, dtype=np.float64)
+    return np.stack([mean_distance, predictions.entropy, predictions.mutual_information])
+
+
+@dataclass(frozen=True)
+class Usual:
+    """Each measure's mean and standard deviation among known events, [MEASURES, predicted channel].
+
+    Some channels are always less certain than others. Without this, their events would be the unusual ones.
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def fit(cls, predictions: Predictions, distances: np.ndarray) -> "Usual":
+        values = measures(predictions, distances)
+        member = np.eye(predictions.mean.shape[1])[predictions.mean.argmax(axis=1)]
+
+        def average(of: np.ndarray) -> np.ndarray:
+            borrowed = BORROWED_EVENTS * of.mean(axis=1, keepdims=True)
+            return (of @ member + borrowed) / (member.sum(axis=0) + BORROWED_EVENTS)
+
+        mean = average(values)
+        std = np.sqrt(average(np.square(values - mean @ member.T)))
+        return cls(mean, np.where(std > 0, std, 1.0))
+
+    def scores(self, measure: str, predictions: Predictions, distances: np.ndarray) -> np.ndarray:
+        """In standard deviations above the mean of the predicted channel."""
+        row, predicted = MEASURES.index(measure), predictions.mean.argmax(axis=1)
+        excess = measures(predictions, distances)[row] - self.mean[row, predicted]
+        return (excess / self.std[row, predicted]).astype(np.float32)
