@@ -10,7 +10,14 @@ log = logging.getLogger("bdgcnn")
 
 def progress_bar(total: int, description: str, unit: str) -> tqdm:
     """A bar on a terminal, and nothing in a batch log."""
-    return tqdm(total=total, desc=description, unit=unit, leave=False, disable=None, dynamic_ncols=True)
+    return tqdm(
+        total=total,
+        desc=description,
+        unit=unit,
+        leave=False,
+        disable=log.disabled or None,
+        dynamic_ncols=True,
+    )
 
 
 class _AboveTheBar(logging.Handler):

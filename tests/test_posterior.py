@@ -26,6 +26,10 @@ class Regression:
             Batch(self.x[part], self.y[part], torch.ones(len(part))) for part in order.split(self.batch_size)
         )
 
+    def resumable(self, epochs, tensors):
+        batches = (batch for index in epochs for batch in self.epoch(index))
+        return ((step * self.batch_size, batch) for step, batch in enumerate(batches))
+
     def outputs(self, inputs, weights):
         with use_weights(self.network, weights):
             return self.network(inputs.expand(len(weights), -1, -1))

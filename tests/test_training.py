@@ -24,8 +24,8 @@ from bdgcnn.nn import kl_divergence
 from bdgcnn.run.folder import RUN_FILES
 from bdgcnn.run.network import torch_settings
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.loop import Trainer
 from bdgcnn.training.problem import Classification, label_nll
+from bdgcnn.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

@@ -10,6 +10,7 @@ import bdgcnn
 from bdgcnn.data.reader import Reader
 from bdgcnn.data.sources import Source
 from bdgcnn.data.trees import open_tree
+from bdgcnn.stats.conformal import Calibration
 
 CHANNELS = ("narrow", "wide", "hot")
 PITCH = 2 * np.pi / 1024
@@ -139,3 +140,15 @@ def read_clouds(path, labelled=False, **changes):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def hashes(count, seed=0):
+    return np.random.default_rng([seed, count]).integers(2**64, size=count, dtype=np.uint64)
+
+
+def calibration_of(draws, channels, weights=None, seed=0):
+    count = len(channels)
+    weights = np.ones(count) if weights is None else weights
+    return Calibration(
+        np.float32(draws), channels, weights, np.zeros((count, 0)), hashes(count, seed), np.zeros((0, count))
+    )

@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from bdgcnn.progress import log_to_console
 
     log_to_console()
-    before = signal.signal(signal.SIGTERM, _unwind)
+    before = {number: signal.signal(number, _unwind) for number in (signal.SIGTERM, signal.SIGUSR1)}
     try:
         arguments.command(arguments)
     except (InputError, JobError) as error:
@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     return 0
 
 

@@ -179,6 +179,7 @@ class Training(Section):
     label_noise: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["float32", "bf16"] = "float32"
+    tensorboard: bool = False
     augment: Augment = Augment()
 
 

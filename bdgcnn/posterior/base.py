@@ -24,6 +24,11 @@ class Fitting:
     log_sigmas: list[Tensor] = field(default_factory=list)
     prior_parameters: list[Tensor] = field(default_factory=list)
 
+    @property
+    def gradients(self) -> list[Tensor]:
+        moved = (self.mean, *self.log_sigmas, *self.prior_parameters)
+        return [tensor.grad for tensor in moved if tensor.grad is not None]
+
 
 class Posterior(nn.Module, ABC):
     """A distribution over the weights of `network`, which is any module made of Bayesian layers.

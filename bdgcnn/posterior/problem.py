@@ -23,6 +23,13 @@ class Problem(Protocol):
     def epoch(self, index: int, augmented: bool = True) -> Iterator[Batch]:
         """Every event once, in an order that depends on `index`."""
 
+    def resumable(self, epochs: range, tensors: list[Tensor]) -> Iterator[tuple[int, Batch]]:
+        """The batches of those epochs, each with the number of events before it.
+
+        The job may be saved between any two, with the posterior and `tensors`, which the steps change in
+        place. When it goes on, `tensors` are restored and the batches that were done are skipped.
+        """
+
     def outputs(self, inputs: Any, weights: Tensor) -> Tensor:
         """[draws, events, ·] under the networks `weights[draws, ·]`."""
 

@@ -29,20 +29,20 @@ class Swag(Point):
         spec, fitting = self.settings.swag, self.start_fitting()
         generator, iterate = torch.Generator(self.std.device), fitting.mean.detach()
         start, total, squares = iterate.clone(), torch.zeros_like(iterate), torch.zeros_like(iterate)
-        steps = seen = 0
-        for epoch in range(spec.epochs):
-            for batch in problem.epoch(seed + epoch):
-                weights, penalty = fitting.step(generator)
-                nll = problem.nll(problem.outputs(batch.inputs, weights), batch.targets)
-                loss = problem.total(nll, batch.weights) / len(nll)
-                loss = loss + self.settings.beta / problem.effective_events * penalty
-                iterate -= spec.learning_rate * torch.autograd.grad(loss, fitting.mean)[0]
-                # Measured from the start, so that the variance is not lost to rounding.
-                moved = iterate - start
-                total, squares = total + moved, squares + moved.square()
-                # Each snapshot is overwritten until its share of the steps is over.
-                self.deviations[seen * spec.rank // (spec.epochs * problem.events) :] = moved
-                steps, seen = steps + 1, seen + len(nll)
+        steps = torch.zeros((), dtype=torch.int64)
+        for seen, batch in problem.resumable(range(seed, seed + spec.epochs), [start, total, squares, steps]):
+            weights, penalty = fitting.step(generator)
+            nll = problem.nll(problem.outputs(batch.inputs, weights), batch.targets)
+            loss = problem.total(nll, batch.weights) / len(nll)
+            loss = loss + self.settings.beta / problem.effective_events * penalty
+            iterate -= spec.learning_rate * torch.autograd.grad(loss, fitting.mean)[0]
+            # Measured from the start, so that the variance is not lost to rounding.
+            moved = iterate - start
+            total += moved
+            squares += moved.square()
+            steps += 1
+            # Each snapshot is overwritten until its share of the steps is over.
+            self.deviations[seen * spec.rank // (spec.epochs * problem.events) :] = moved
         mean = total / steps
         if not mean.isfinite().all():
             raise JobError("SWAG's iterates diverged. Lower posterior.swag.learning_rate.")

@@ -18,7 +18,7 @@ from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.calibration import negative_log
 from bdgcnn.stats.predictions import probabilities
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.loop import train_members
+from bdgcnn.training.loop import Training
 
 # Of the training's peak rate: enough to respond, without forgetting what was learned.
 RATE_FACTOR = 0.3
@@ -60,9 +60,10 @@ def _refit(scorer: Scorer, dataset: Dataset, assumption: Assumption) -> Draws:
             scale = assumption.prior_scale * math.exp(layer.prior_log_scale.item())
             layer.set_prior(GaussianPrior(layer.prior_mean.item(), scale))
         members[number] = dataclasses.replace(member, share=trained.share, temperature=trained.temperature)
-    refitted = train_members(members, scorer.run.inputs, dataset)
+    training = Training(members, scorer.run.inputs, dataset)
+    training.fit()
     # With the run's own seeds, draw s has the same noise in every refit, and that noise cancels.
-    pairs = zip(refitted, scorer.run.members, strict=True)
+    pairs = zip(training.finish(), scorer.run.members, strict=True)
     return Draws(
         [dataclasses.replace(member, config=trained.config) for member, trained in pairs], scorer.draws
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from bdgcnn.version import __version__
 
 RUN_FORMAT = 2
 RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "resolved_config.yaml")
+CHECKPOINT = "checkpoint.pt"
 _MEMBER_KEYS = ("seed", "model", "posterior")
 
 
@@ -132,9 +134,11 @@ def load(run: str | Path, device: str = "auto") -> Run:
     except InputError:
         raise
     except OSError as error:
+        mend = "Give the folder that `train` wrote."
+        if os.path.lexists(folder / CHECKPOINT):
+            mend = "Its `train` command, run again, will finish it."
         raise InputError(
-            f"{folder} is not a finished run: cannot read {error.filename} ({error.strerror}). "
-            "Give the folder that `train` wrote."
+            f"{folder} is not a finished run: cannot read {error.filename} ({error.strerror}). {mend}"
         ) from None
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"The run {folder} is damaged or was edited ({error}). Copy it again.") from None

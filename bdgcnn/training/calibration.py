@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from bdgcnn.outputs import check_free, check_writable, local_path, staged_folder
+from bdgcnn.outputs import check_free, check_writable, local_path, locked_folder, staged_folder
 from bdgcnn.progress import log
 from bdgcnn.report import REPORT_FILES, Report
-from bdgcnn.run.folder import RUN_FILES, save
+from bdgcnn.run.folder import CHECKPOINT, RUN_FILES, save
 from bdgcnn.run.inputs import Inputs, batches
 from bdgcnn.run.members import Draws, Member
 from bdgcnn.run.reference import EVENTS_PER_CHANNEL, Reference
@@ -27,9 +28,20 @@ OWNED = (*RUN_FILES, *REPORT_FILES)
 MOST_CALIBRATION_EVENTS_PER_CHANNEL = 25_000
 
 
-def check_run_folder(output: str | Path, overwrite: bool) -> None:
-    check_writable(local_path(output))
-    check_free([local_path(output) / name for name in OWNED], overwrite)
+@contextmanager
+def claim_run_folder(output: str | Path, overwrite: bool, resumes: bool = False) -> Iterator[bool]:
+    """Hold the folder for this job. Yields whether the run's files may be replaced.
+
+    An unfinished run has that right already. Its checkpoint goes when the block ends without an error.
+    """
+    folder = local_path(output)
+    check_writable(folder)
+    with locked_folder(folder):
+        checkpoint = folder / CHECKPOINT
+        overwrite = overwrite or (resumes and checkpoint.is_file())
+        check_free([checkpoint, *(folder / name for name in OWNED)], overwrite)
+        yield overwrite
+        checkpoint.unlink(missing_ok=True)
 
 
 def validation_logits(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[np.ndarray, ...]:

@@ -1,7 +1,8 @@
 """Making one run of several: joining members, or averaging with fitted weights."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from bdgcnn.run.inputs import Inputs
 from bdgcnn.run.members import Draws, Member, owners
 from bdgcnn.stats.calibration import fit_mixture
 from bdgcnn.stats.predictions import probabilities
-from bdgcnn.training.calibration import check_run_folder, finish_run, validation_logits
+from bdgcnn.training.calibration import claim_run_folder, finish_run, validation_logits
 from bdgcnn.training.dataset import Dataset
 
 FEWEST_DRAWS_OF_AN_AVERAGE = 64
@@ -73,21 +74,28 @@ def join(
     networks = {member.posterior.draws(0, 1).cpu().numpy().tobytes() for member in members}
     if len(networks) < len(members):
         raise InputError("join: the same member is given twice. Give each job its own posterior.member.")
-    config, dataset = _common_sample(loaded, output, settings, overwrite)
-    planned = max(run.config.posterior.members for run in loaded)
+    planned = max((run.config.posterior.members for run in loaded), default=0)
     if len(members) < planned:
         log.warning("Joining %d members, where posterior.members is %d.", len(members), planned)
-    draws = max(run.config.posterior.draws for run in loaded)
+    draws = max((run.config.posterior.draws for run in loaded), default=0)
     if len(members) != planned:
         draws += -draws % len(members)
-    return _finish(members, draws, loaded[0], config, dataset, overwrite)
+    with _common_sample(loaded, output, settings, overwrite) as (config, dataset):
+        return _finish(members, draws, loaded[0], config, dataset, overwrite)
 
 
 def average(
     runs: Sequence[Run], output: str | Path, *, settings: Sequence[str] = (), overwrite: bool = False
 ) -> tuple[Run, list[float]]:
     """The mixture of the runs that has the lowest NLL on their validation split, and their shares in it."""
-    (config, dataset), true = _common_sample(runs, output, settings, overwrite), []
+    with _common_sample(runs, output, settings, overwrite) as (config, dataset):
+        members, count, shares = _best_mixture(runs, dataset)
+        return _finish(members, count, runs[0], config, dataset, overwrite), shares
+
+
+def _best_mixture(runs: Sequence[Run], dataset: Dataset) -> tuple[list[Member], int, list[float]]:
+    """Its members, its number of draws, and each run's share."""
+    true = []
     for run in runs:
         draws = Draws(run.members, run.config.posterior.draws)
         logits, channels, weights = validation_logits(draws, run.inputs, dataset)
@@ -104,17 +112,18 @@ def average(
         if share
     ]
     shares = np.bincount([index for index, _, _ in pairs], given).tolist()
-    return _finish(members, count, runs[0], config, dataset, overwrite), shares
+    return members, count, shares
 
 
+@contextmanager
 def _common_sample(
     runs: Sequence[Run], output: str | Path, settings: Sequence[str], overwrite: bool
-) -> tuple[Config, Dataset]:
+) -> Iterator[tuple[Config, Dataset]]:
     if not runs or any(run.folder.resolve() == local_path(output).resolve() for run in runs):
         raise InputError(f"Give the runs to combine, and an output that is none of them, unlike {output}.")
-    check_run_folder(output, overwrite)
     config = with_settings(runs[0].config, settings).replace(output=output)
-    return config, own_dataset(runs, config, "The runs cannot be combined")
+    with claim_run_folder(output, overwrite):
+        yield config, own_dataset(runs, config, "The runs cannot be combined")
 
 
 def _finish(

@@ -1,149 +1,125 @@
-"""Training members: minimising mean NLL + β · KL / N."""
+"""Training all the members: side by side where that pays, saving as they go, and stopping when asked."""
 
-import copy
-import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
+from functools import partial
 from threading import Event
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from bdgcnn.cores import granted_cores, in_lanes
-from bdgcnn.errors import JobError
-from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.posterior.problem import Batch
-from bdgcnn.progress import log, progress_bar
+from bdgcnn.progress import progress_bar
 from bdgcnn.run.inputs import Inputs
-from bdgcnn.run.members import Draws, Member
+from bdgcnn.run.members import Member
 from bdgcnn.run.network import torch_settings
-from bdgcnn.stats.calibration import fit_temperature, tempered_nll
-from bdgcnn.stats.weighted import weighted_mean
-from bdgcnn.training.calibration import validation_logits
+from bdgcnn.training.checkpoint import Checkpoint
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.optimiser import Optimiser, rate_factor
-from bdgcnn.training.problem import Classification
+from bdgcnn.training.journal import journal
+from bdgcnn.training.stopping import Stopped, StopRequest
+from bdgcnn.training.team import Team
+from bdgcnn.training.trainer import Trainer
+
+# With the step under way and the write, a kill then loses less than five minutes.
+SECONDS_BETWEEN_SAVES = 240.0
 
 
-def train_members(members: Mapping[int, Member], inputs: Inputs, dataset: Dataset) -> list[Member]:
-    """`members` by their numbers. The result does not depend on how many are trained at once."""
-    trainers = {number: Trainer(member, inputs, dataset) for number, member in members.items()}
-    first, began = next(iter(members.values())), time.perf_counter()
-    # Side by side, one member's kernels fill the time that another spends in Python.
-    compiled = first.network.fused_trunk and first.device.type == "cpu"
-    lanes = math.gcd(len(members), granted_cores()) if compiled else 1
+class Training:
+    """`members` by their numbers. The result depends neither on interruptions nor on how many train at once.
 
-    def fit(number: int, abandoned: Event) -> None:
-        def after_step() -> None:
-            if abandoned.is_set():
-                raise CancelledError
-            bar.update()
+    Only the leader of a team has a `checkpoint`.
+    """
 
-        name = f"member {number}  " * (first.config.posterior.members > 1)
-        # Again in each lane, since MKL keeps its number of threads by thread.
-        with torch_settings(first.network, first.device):
-            trainers[number].fit(name, after_step, began)
-
-    with torch_settings(first.network, first.device):
-        with progress_bar(sum(trainer.steps for trainer in trainers.values()), "training", "step") as bar:
-            in_lanes(fit, list(trainers), lanes)
-        return [trainer.finish() for trainer in trainers.values()]
-
-
-class Trainer:
-    def __init__(self, member: Member, inputs: Inputs, dataset: Dataset) -> None:
-        self.member, self.inputs, self.dataset = member, inputs, dataset
-        self.config, self.posterior = member.config, member.posterior
-        self.problem = Classification(member, inputs, dataset)
-        self.steps = self.config.training.epochs * self.problem.steps_per_epoch
-        self.history: list[dict[str, Any]] = []
-        self.fitting = self.posterior.start_fitting()
-        self.optimiser = Optimiser(
-            self.fitting, [layer.mean.shape for layer in bayesian_layers(member.network)]
-        )
-
-    def fit(self, name: str, after_step: Callable[[], None], began: float) -> None:
-        """Train, and go back to an earlier epoch if the validation split says so."""
-        best, best_state, lowest = 0, None, math.inf
-        for epoch in range(self.config.training.epochs):
-            started = time.perf_counter()
-            record = {"epoch": epoch + 1, **self.train_epoch(epoch, after_step), **self.validate()}
-            now = time.perf_counter()
-            self.history.append(record | {"seconds": now - started, "elapsed": now - began})
-            self.log(name, self.history[-1])
-            # An epoch from before β has its full value belongs to another posterior.
-            if self.beta(epoch * self.problem.steps_per_epoch) < self.config.posterior.beta:
-                lowest = math.inf
-            lowest = min(lowest, record["validation_nll"])
-            # Earlier epochs still carry the noise of a high learning rate, so they must be clearly better.
-            margin = record["validation_nll_error"] if self.config.training.keep == "latest" else 0.0
-            if record["validation_nll"] <= lowest + margin:
-                best, best_state = epoch, copy.deepcopy(self.posterior.state_dict())
-        assert best_state is not None
-        self.posterior.load_state_dict(best_state)
-        self.history = [record | {"kept": epoch == best} for epoch, record in enumerate(self.history)]
-
-    def finish(self) -> Member:
-        """Let the method do what it does after the epochs."""
-        started = time.perf_counter()
-        diagnostics = self.posterior.finish(self.problem, self.config.seed)
-        self.history[-1]["seconds"] += time.perf_counter() - started
-        return dataclasses.replace(self.member, history=self.history, diagnostics=diagnostics)
-
-    def beta(self, step: int) -> float:
-        spec = self.config.posterior
-        return spec.beta * min(1.0, step / (spec.anneal * self.steps)) if spec.anneal else spec.beta
-
-    def step(self, batch: Batch, generator: torch.Generator, step: int) -> Tensor:
-        """One update. Returns what `train_epoch` sums without reading it, which would stall a GPU."""
-        weights, penalty = self.fitting.step(generator)
-        outputs = self.problem.outputs(batch.inputs, weights)
-
-        def mean_nll(draws: Tensor) -> Tensor:
-            return self.problem.total(self.problem.nll(draws, batch.targets), batch.weights) / draws.shape[1]
-
-        nll = mean_nll(outputs)
-        loss = nll + self.beta(step) / self.problem.effective_events * penalty
-        loss.backward()
-        self.optimiser.step(self.config.training.learning_rate * rate_factor(step, self.steps))
-        of_one_draw = mean_nll(outputs[:1].detach()) if len(outputs) > 1 else nll
-        return torch.stack([loss, of_one_draw, penalty]).detach()
-
-    def train_epoch(self, epoch: int, after_step: Callable[[], None]) -> dict[str, float]:
-        # Seeded by epoch, so that an epoch depends on the ones before it only through the optimiser.
-        seed = np.random.SeedSequence([self.config.seed, epoch, 1]).generate_state(1)[0]
-        generator = torch.Generator(self.member.device).manual_seed(int(seed))
-        sums, steps = torch.zeros(3, device=self.member.device), self.problem.steps_per_epoch
-        for step, batch in enumerate(self.problem.epoch(epoch), epoch * steps):
-            sums += self.step(batch, generator, step)
-            after_step()
-        loss, nll, penalty = (sums / steps).tolist()
-        if not math.isfinite(loss):
-            raise JobError(f"The loss is not finite in epoch {epoch + 1}. Lower training.learning_rate.")
-        return {"loss": loss, "nll": nll, self.posterior.penalty_name: penalty}
-
-    def validate(self) -> dict[str, float]:
-        """With as many draws as a step has, and at its best temperature, since the run will have one."""
-        draws = Draws([self.member], self.config.posterior.draws_per_step)
-        logits, channels, weights = scored = validation_logits(draws, self.inputs, self.dataset)
-        nll = tempered_nll(logits, channels, weights, fit_temperature(*scored))
-        return {
-            "validation_nll": nll.value,
-            "validation_nll_error": nll.error,
-            "validation_accuracy": weighted_mean(
-                logits.mean(axis=0).argmax(axis=1) == channels, weights
-            ).value,
+    def __init__(
+        self,
+        members: Mapping[int, Member],
+        inputs: Inputs,
+        dataset: Dataset,
+        team: Team | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self.team, self.checkpoint, self.stop = team or Team(), checkpoint, StopRequest()
+        self.first = next(iter(members.values()))
+        self.trainers = {
+            number: Trainer(member, inputs, dataset, self.team) for number, member in members.items()
         }
+        for number, state in self.team.from_leader(checkpoint.members if checkpoint else {}).items():
+            self.trainers[number].restore(state)
+        records = [record for trainer in self.trainers.values() for record in trainer.progress.history]
+        self._began = time.perf_counter() - max((record["elapsed"] for record in records), default=0.0)
+        self._saved: dict[int, float] = {}
 
-    def log(self, member: str, record: dict[str, Any]) -> None:
-        name, epochs = self.posterior.penalty_name, self.config.training.epochs
-        log.info(
-            "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f  accuracy %.4f  %.1f s",
-            member, len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
-            name.replace("kl", "KL").replace("_", " "), record[name], record["validation_nll"],
-            record["validation_accuracy"], record["seconds"],
-        )  # fmt: skip
+    def fit(self) -> None:
+        """The epochs, on every rank."""
+        first, trainers = self.first, self.trainers.values()
+        # Side by side, one member's kernels fill the time that another spends in Python.
+        compiled = first.network.fused_trunk and first.device.type == "cpu" and self.team.size == 1
+        waiting = [
+            number
+            for number, trainer in self.trainers.items()
+            if len(trainer.progress.history) < trainer.config.training.epochs
+        ]
+        lanes = math.gcd(len(trainers), granted_cores()) if compiled else 1
+        with (
+            torch_settings(first.network, first.device),
+            self.stop.deferring(),
+            progress_bar(
+                sum(trainer.steps - trainer.progress.step for trainer in trainers), "training", "step"
+            ) as self._bar,
+        ):
+            in_lanes(self._fit_member, waiting, max(1, min(lanes, len(waiting))))
+
+    def _fit_member(self, number: int, abandoned: Event) -> None:
+        trainer, self._saved[number] = self.trainers[number], time.monotonic()
+
+        def after_step() -> None:
+            self._bar.update()
+            # Read first: a lane that has stopped for a signal sets it, and this one must then save too.
+            gave_up = abandoned.is_set()
+            self._save_or_stop(number, self.team)
+            if gave_up:
+                raise CancelledError
+
+        # Again in each lane, since MKL keeps its number of threads by thread.
+        with (
+            torch_settings(trainer.member.network, trainer.member.device),
+            journal(trainer, number, self.checkpoint.path.parent if self.checkpoint else None) as note,
+        ):
+            for record in trainer.epochs(after_step):
+                record["elapsed"] = time.perf_counter() - self._began
+                self._save(number)
+                note(record)
+
+    def finish(self) -> list[Member]:
+        """What each method does after the epochs, on the leader alone."""
+        members = []
+        for number, trainer in self.trainers.items():
+            self._saved[number] = time.monotonic()
+            with torch_settings(trainer.member.network, trainer.member.device):
+                members.append(trainer.finish(partial(self._watched, number)))
+            self._save(number)
+        return members
+
+    def _watched(self, number: int, epoch: Iterator[Batch]) -> Iterator[Batch]:
+        with self.stop.deferring():
+            for batch in epoch:
+                yield batch
+                self._save_or_stop(number, Team())
+            self._save(number)
+
+    def _save_or_stop(self, number: int, team: Team) -> None:
+        is_due = time.monotonic() - self._saved[number] > SECONDS_BETWEEN_SAVES
+        signal, due = team.largest(self.stop.signal, int(is_due))
+        if signal or due:
+            self._save(number)
+        if signal:
+            self.stop.signal = signal
+            # A launcher kills the leader as soon as another rank exits, so they wait until it has saved.
+            team.from_leader(None)
+            raise Stopped
+
+    def _save(self, number: int) -> None:
+        self.trainers[number].check_finite()
+        if self.checkpoint:
+            self.checkpoint.save(number, self.trainers[number].state())
+        self._saved[number] = time.monotonic()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,13 @@ class Optimiser:
             {"params": fitting.log_sigmas, "factor": LOG_SIGMA_RATE_FACTOR},
         ]
         self.adam = torch.optim.Adam(groups, fused=True)
+
+    def state(self) -> dict[str, Any]:
+        return {"momentum": self.momentum, "adam": self.adam.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.momentum.copy_(state["momentum"])
+        self.adam.load_state_dict(state["adam"])
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

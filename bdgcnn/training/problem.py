@@ -1,8 +1,9 @@
 """The training split as batches, with the likelihood of its labels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from bdgcnn.run.members import Member
 from bdgcnn.stats.calibration import NEGATIVE_WEIGHT_NLL_CAP
 from bdgcnn.stats.weighted import effective_count
 from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.team import Team
 
 # Batches are gathered and scaled many at a time, which takes fewer calls and leaves the GIL to the training.
 POINTS_PREPARED_AT_ONCE = 200_000
@@ -39,38 +41,68 @@ def label_nll(logits: Tensor, targets: Tensor, noise: float) -> Tensor:
 
 
 class Classification:
-    """A `bdgcnn.posterior.problem.Problem` for one member."""
+    """A `bdgcnn.posterior.problem.Problem` for one member. A batch is this rank's part of it."""
 
-    def __init__(self, member: Member, inputs: Inputs, dataset: Dataset) -> None:
+    def __init__(self, member: Member, inputs: Inputs, dataset: Dataset, team: Team) -> None:
         self.member, self.inputs, self.dataset, self.config = member, inputs, dataset, member.config
         self.events, batch_size = len(dataset.train), self.config.training.batch_size
         self.steps_per_epoch = math.ceil(self.events / batch_size)
         weights = dataset.sample.rows["weight"][dataset.train]
         self._mean_weight, self.effective_events = weights.mean(), effective_count(weights)
         self._together = math.ceil(
-            POINTS_PREPARED_AT_ONCE / (batch_size * dataset.sample.rows["size"].mean())
+            POINTS_PREPARED_AT_ONCE / (math.ceil(batch_size / team.size) * dataset.sample.rows["size"].mean())
         )
-        self._augment = Augmenter(self.config)
+        self._augment, self._team = Augmenter(self.config), team
+        #: Where `resumable` keeps its place, and what it passes each epoch through.
+        self.kept: dict[str, Any] = {}
+        self.watched: Callable[[Iterator[Batch]], Iterator[Batch]] = iter
 
-    def epoch(self, index: int, augmented: bool = True) -> Iterator[Batch]:
-        return chain.from_iterable(one_ahead(self._prepare(index, augmented)))
+    def batch_size(self, step: int) -> int:
+        """Over all ranks. The sizes are equal, so that no last batch of one event gets a step to itself."""
+        size, larger = divmod(self.events, self.steps_per_epoch)
+        return size + (step % self.steps_per_epoch < larger)
 
-    def _prepare(self, index: int, augmented: bool) -> Iterator[list[Batch]]:
-        random, device = np.random.default_rng([self.config.seed, index]), self.member.device
-        # Equal parts, so that no last batch of one event gets a whole step to itself.
-        parts = np.array_split(random.permutation(self.dataset.train), self.steps_per_epoch)
-        for first in range(0, len(parts), self._together):
-            group = parts[first : first + self._together]
+    def epoch(self, index: int, augmented: bool = True, first: int = 0) -> Iterator[Batch]:
+        """From its batch `first` on."""
+        return chain.from_iterable(one_ahead(self._prepare(index, augmented, first)))
+
+    def resumable(self, epochs: range, tensors: list[Tensor]) -> Iterator[tuple[int, Batch]]:
+        kept = self.kept
+        for tensor, saved in zip(tensors, kept.get("tensors", tensors), strict=True):
+            tensor.copy_(saved)
+        kept.update({"steps": 0, "events": 0} | kept | {"tensors": tensors})
+
+        def counted(batches: Iterator[Batch]) -> Iterator[Batch]:
+            for batch in batches:
+                kept["steps"], kept["events"] = kept["steps"] + 1, kept["events"] + len(batch.weights)
+                yield batch
+
+        for epoch in epochs[kept["steps"] // self.steps_per_epoch :]:
+            for batch in self.watched(counted(self.epoch(epoch, first=kept["steps"] % self.steps_per_epoch))):
+                yield kept["events"] - len(batch.weights), batch
+
+    def _prepare(self, index: int, augmented: bool, first: int) -> Iterator[list[Batch]]:
+        seed, team, device = self.config.seed, self._team, self.member.device
+        order = np.random.default_rng([seed, index]).permutation(self.dataset.train)
+        parts = np.array_split(order, self.steps_per_epoch)
+        for start in range(first - first % self._together, len(parts), self._together):
+            shares = [part[team.rank :: team.size] for part in parts[start : start + self._together]]
+            # A rank with no event in a batch still takes the step, on one that weighs nothing.
+            group = [share if len(share) else order[:1] for share in shares]
             sample, sizes = self.dataset.sample.take(np.concatenate(group)), [len(part) for part in group]
             if augmented:
-                sample = self._augment(sample, random)
-            weights = sample.rows["weight"] / self._mean_weight
+                sample = self._augment(sample, np.random.default_rng([seed, index, start + 1, team.rank]))
+            weights = (
+                sample.rows["weight"]
+                / self._mean_weight
+                * np.repeat([len(share) > 0 for share in shares], sizes)
+            )
             if self.config.posterior.bootstrap:
                 weights *= bootstrap_weights(sample.rows["event_hash"], self.config.seed)
             columns = (sample.rows["channel"].astype(np.int64), weights.astype(np.float32))
             truth = (send(torch.from_numpy(column), device).split(sizes) for column in columns)
             clouds = [part.to(device) for part in self.inputs.clouds(sample).split(sizes)]
-            yield list(map(Batch, clouds, *truth))
+            yield list(map(Batch, clouds, *truth))[max(0, first - start) :]
 
     def outputs(self, inputs: Clouds, weights: Tensor) -> Tensor:
         halved = self.config.training.precision == "bf16"

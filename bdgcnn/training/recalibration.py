@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from bdgcnn.config import with_settings
+from bdgcnn.config import Config, with_settings
 from bdgcnn.config.schema import Split
 from bdgcnn.data.sources import Files
 from bdgcnn.errors import InputError
 from bdgcnn.evaluation import labelled_sources
 from bdgcnn.outputs import local_path
 from bdgcnn.run import Run, load
-from bdgcnn.training.calibration import check_run_folder, finish_run
+from bdgcnn.training.calibration import claim_run_folder, finish_run
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.joining import own_dataset
 
@@ -33,8 +33,13 @@ def recalibrate(
     run = run if isinstance(run, Run) else load(run)
     if run.folder.resolve() == local_path(output).resolve():
         raise InputError(f"Recalibration makes a new run. Give an output other than {output}.")
-    check_run_folder(output, overwrite)
-    config, earlier = with_settings(run.config, settings).replace(output=output), None
+    config = with_settings(run.config, settings).replace(output=output)
+    with claim_run_folder(output, overwrite):
+        return _recalibrate(run, files, config, overwrite)
+
+
+def _recalibrate(run: Run, files: Files | None, config: Config, overwrite: bool) -> Run:
+    earlier = None
     if files is None and config.data.replace(observers=(), cache=None) == run.config.data.replace(
         observers=(), cache=None
     ):

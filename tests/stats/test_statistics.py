@@ -5,11 +5,13 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
+from toy import calibration_of, hashes
 
+from bdgcnn.config.schema import Conformal as Settings
 from bdgcnn.outputs import to_json
 from bdgcnn.report.metrics import metrics as as_metrics
 from bdgcnn.stats.calibration import fit_temperature, reliability
-from bdgcnn.stats.conformal import Calibration, Conformal
+from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.predictions import Predictions, softmax
 from bdgcnn.stats.roc import EFFICIENCIES, DrawHistograms, roc
@@ -27,11 +29,15 @@ def calibrated(count, seed, draws=4):
 
 def performance(predictions, channels, weights):
     _, others, their_channels = calibrated(300, 99)
-    true = others.draws[:, np.arange(300), their_channels]
-    board = Scoreboard(Conformal(Calibration(true, their_channels, np.ones(300)), 3, 4), 0.1, 4, observers=1)
+    conformal = Conformal(calibration_of(others.draws, their_channels), Settings(), 4)
+    board = Scoreboard(conformal, 0.1, 4, observers=1)
     for part in np.array_split(np.arange(len(channels)), 3):
         observers = (predictions.mean[part, :1] * 4).round()
-        board.add(Predictions(predictions.draws[:, part]), channels[part], weights[part], observers)
+        own, rows = (
+            Predictions(predictions.draws[:, part]),
+            {"channel": channels[part], "weight": weights[part]},
+        )
+        board.add(own, conformal.pvalues(own, hashes(len(part))), rows | {"observers": observers})
     return board.performance([0.5, 0.9])
 
 

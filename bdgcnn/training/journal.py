@@ -1,0 +1,58 @@
+"""Telling of each epoch: in the log and, if asked, to TensorBoard."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bdgcnn.config import Config
+from bdgcnn.errors import InputError
+from bdgcnn.outputs import writing
+from bdgcnn.progress import log
+from bdgcnn.training.trainer import Trainer
+
+Record = dict[str, Any]
+
+
+def check_tensorboard(config: Config) -> None:
+    if config.training.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise InputError(
+            "training.tensorboard needs TensorBoard. Install bdgcnn with its extra 'tensorboard'."
+        )
+
+
+def _log(trainer: Trainer, number: int, record: Record) -> None:
+    name, epochs = trainer.posterior.penalty_name, trainer.config.training.epochs
+    log.info(
+        "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f  accuracy %.4f  %.1f s",
+        f"member {number}  " * (trainer.config.posterior.members > 1),
+        len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
+        name.replace("kl", "KL").replace("_", " "), record[name], record["validation_nll"],
+        record["validation_accuracy"], record["seconds"],
+    )  # fmt: skip
+
+
+@contextmanager
+def journal(trainer: Trainer, number: int, run_folder: Path | None) -> Iterator[Callable[[Record], None]]:
+    if not (run_folder and trainer.config.training.tensorboard):
+        yield partial(_log, trainer, number)
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    def plot(record: Record) -> None:
+        for name in sorted(record.keys() - {"epoch"}):
+            writer.add_scalar(name, record[name], record["epoch"])
+        writer.flush()
+
+    def note(record: Record) -> None:
+        _log(trainer, number, record)
+        plot(record)
+
+    folder = run_folder / "tensorboard" / f"member_{number}"
+    # Each start hides what earlier ones wrote and tells the history anew, so the curves match history.json.
+    with writing(folder), SummaryWriter(folder, purge_step=1) as writer:
+        for record in trainer.progress.history:
+            plot(record)
+        yield note

@@ -1,0 +1,47 @@
+"""Putting off a signal until the training has saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from bdgcnn.errors import JobError
+from bdgcnn.progress import log
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class Stopped(Exception):
+    """Raised once a member has saved."""
+
+
+class StopRequest:
+    """`signal` is the number of one that has come, or 0."""
+
+    signal = 0
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Inside, a signal is only noted. On the way out, it gets to the handler that was there before."""
+
+        def note(number: int, frame: FrameType | None) -> None:
+            self.signal = number
+
+        # Only the main thread may set handlers. A job that was started deaf to a signal stays so.
+        is_main = threading.current_thread() is threading.main_thread()
+        heard = [
+            number for number in SIGNALS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)
+        ]
+        before = {number: signal.signal(number, note) for number in heard}
+        try:
+            with suppress(Stopped):
+                yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if self.signal:
+            name = signal.Signals(self.signal).name
+            log.warning("Stopped by %s. The same command goes on from here.", name)
+            signal.raise_signal(self.signal)
+            raise JobError(f"The training was stopped by {name}.")

@@ -1,0 +1,158 @@
+"""The processes that train one run together, as torchrun or srun started them."""
+
+import os
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bdgcnn.errors import InputError, JobError
+from bdgcnn.progress import log
+from bdgcnn.run.network import pick_device
+
+Result = TypeVar("Result")
+
+# A rank that dies closes its connections, and the others notice at once. This is for one that falls silent.
+SILENCE = timedelta(minutes=10)
+# While one rank preprocesses, validates or calibrates.
+PATIENCE = timedelta(days=30)
+
+
+class Launch(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    address: str
+
+
+def find_launch() -> Launch | None:
+    env = os.environ
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+        return Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), "env://")
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return None
+    # Steps that share a node get different ports.
+    port = (
+        env.get("MASTER_PORT")
+        or 20_000 + (16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 10_000
+    )
+    rank, size, local_rank = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
+    return Launch(rank, size, local_rank, f"tcp://{env.get('MASTER_ADDR') or _first_node()}:{port}")
+
+
+def _first_node() -> str:
+    command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(
+            f"scontrol could not name the job's first node ({error}). Set MASTER_ADDR to it."
+        ) from None
+
+
+class Team:
+    """One process alone. The leader is the rank that validates, saves and finishes the run."""
+
+    rank, size = 0, 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each by its sum over the ranks."""
+
+    def largest(self, *numbers: int) -> list[int]:
+        return list(numbers)
+
+    def from_leader(self, value: Result) -> Result:
+        """It waits for as long as the leader is busy."""
+        return value
+
+    def everyones(self, value: Result) -> list[Result]:
+        return [value]
+
+    def in_turn(self, work: Callable[[], Result]) -> Result:
+        """The leader, then one rank on each other node, then the rest, so that a cache is built once."""
+        return work()
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:200]
+        raise JobError(f"Another rank has stopped, or cannot be reached; see its log. ({reason})") from None
+
+
+class _Ranks(Team):
+    def __init__(self, launch: Launch, device: torch.device) -> None:
+        self.rank, self.size, self._local_rank, address = launch
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        with _connected():
+            dist.init_process_group(backend, address, SILENCE, self.size, self.rank)
+            self._patient = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        # The weights are a few flat vectors, so one message does the work of DDP's buckets.
+        joined = torch.cat([tensor.view(-1) for tensor in tensors])
+        with _connected():
+            dist.all_reduce(joined)
+        for tensor, part in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+    def largest(self, *numbers: int) -> list[int]:
+        # On the CPU: it does not stall a GPU, and gloo notices a dead rank where NCCL would wait.
+        tensor = torch.tensor(numbers)
+        with _connected():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def from_leader(self, value: Result) -> Result:
+        values = [value]
+        with _connected():
+            dist.broadcast_object_list(values, 0, self._patient)
+        return values[0]
+
+    def everyones(self, value: Result) -> list[Result]:
+        values: list[Any] = [None] * self.size
+        with _connected():
+            dist.all_gather_object(values, value, self._patient)
+        return values
+
+    def in_turn(self, work: Callable[[], Result]) -> Result:
+        own = 0 if self.is_leader else 1 + bool(self._local_rank)
+        for turn in range(3):
+            if turn == own:
+                result = work()
+            self.everyones(None)
+        return result
+
+
+@contextmanager
+def join_team(device_name: str) -> Iterator[tuple[Team, torch.device]]:
+    """This process's team and device. Only the leader logs."""
+    launch, device = find_launch(), pick_device(device_name)
+    if not launch:
+        yield Team(), device
+        return
+    if device.type == "cuda":
+        if device.index is not None and launch.local_rank:
+            raise InputError(f"training.device: each rank needs a GPU of its own. Write cuda, not {device}.")
+        # Where each task is given its own GPU, every one sees just that.
+        index = launch.local_rank % torch.cuda.device_count() if device.index is None else device.index
+        torch.cuda.set_device(device := torch.device("cuda", index))
+    was_disabled, log.disabled = log.disabled, log.disabled or launch.rank > 0
+    log.info("Waiting for all %d rank(s)", launch.size)
+    try:
+        yield _Ranks(launch, device), device
+    finally:
+        log.disabled = was_disabled
+        if dist.is_initialized():
+            dist.destroy_process_group()

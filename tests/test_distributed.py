@@ -1,0 +1,85 @@
+"""Training as several real processes, over gloo on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import ranks
+import torch
+from toy import toy_config, write_config
+
+import bdgcnn
+from bdgcnn.training.team import find_launch
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+SMALL = {
+    "data__cut": "event < 200",
+    "data__weight": "w * where(event % 7 == 0, -0.3, 1)",
+    "posterior__members": 1,
+}
+
+
+# With batches of at most two events, the last has one, and so one rank has none.
+@pytest.mark.parametrize(("batch_size", "cut"), [(37, "event < 200"), (2, "event < 30 && label != 1")])
+def test_two_ranks_give_one_ranks_gradients(training_file, tmp_path, monkeypatch, batch_size, cut):
+    changes = {"training__epochs": 1, "training__batch_size": batch_size, "data__cut": f"{cut} && energy > 6"}
+    changes |= {"posterior__beta": 0.5, "model__prior": {"scale": "learned"}}
+    config = write_config(tmp_path / "c.yaml", toy_config(training_file, tmp_path / "two", **SMALL | changes))
+    statuses, texts = ranks.finish(ranks.start_ranks(2, f"gradients={tmp_path}", "train", "--config", config))
+    assert statuses == [0, 0], texts
+    assert texts[0].count("Preprocessing") == 1 and not texts[1]
+    assert len(list((tmp_path / ".bdgcnn-cache").iterdir())) == 1
+
+    ranks.record_gradients(monkeypatch.setattr, tmp_path / "alone.pt")
+    alone = bdgcnn.train(toy_config(training_file, tmp_path / "one", **SMALL | changes))
+    expected, first, second = (
+        torch.stack(torch.load(tmp_path / f"{name}.pt")) for name in ("alone", "rank0", "rank1")
+    )
+    assert alone.sample["splits"]["train"] % len(expected)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected, atol=2e-5, rtol=1e-4)
+    (record,) = bdgcnn.load(tmp_path / "two").history
+    for key in ("loss", "nll", "kl"):
+        assert record[key] == pytest.approx(alone.history[0][key], rel=1e-5)
+
+
+def test_ranks_stop_together_survive_a_death_and_end_as_torchrun_does_undisturbed(training_file, tmp_path):
+    changes = SMALL | {"training__augment": {"flip": ["u"]}, "posterior__method": "swag"}
+    config = write_config(tmp_path / "c.yaml", toy_config(training_file, tmp_path / "run", **changes))
+    command = ("train", "--config", config)
+    statuses, texts = ranks.finish(ranks.start_ranks(2, "SIGUSR1=1", *command))
+    assert statuses == [128 + signal.SIGUSR1] * 2, texts
+    saved = torch.load(tmp_path / "run" / "checkpoint.pt")
+    assert saved["members"][1]["progress"]["step"] == 7
+
+    statuses, texts = ranks.finish(ranks.start_ranks(2, "SIGKILL=1", *command), seconds=60)
+    assert statuses == [1, -signal.SIGKILL]
+    assert "error: Another rank has stopped" in texts[0] and "Traceback" not in texts[0]
+    assert ranks.finish(ranks.start_ranks(2, "", *command))[0] == [0, 0]
+
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    torchrun += [f"--master-port={ranks.free_port()}", ranks.__file__, "none", *command]
+    subprocess.run(
+        [*torchrun, f"--set=output={tmp_path / 'whole'}"],
+        check=True,
+        timeout=120,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert bdgcnn.load(tmp_path / "run").model_hash == bdgcnn.load(tmp_path / "whole").model_hash
+    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["accuracy"] > 0.5
+
+
+def test_a_batch_script_alone_is_one_process(monkeypatch):
+    for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}.items():
+        monkeypatch.setenv(name, value)
+    assert find_launch() is None
