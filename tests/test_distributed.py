@@ -24,7 +24,7 @@ SMALL = {
 
 
 # With batches of at most two events, the last has one, and so one rank has none.
-@pytest.mark.parametrize(("batch_size", "cut"), [(37, "event < 200"), (2, "event < 30 && label != 1")])
+@pytest.mark.parametrize(("batch_size", "cut"), [(37, "event < 200"), (2, "event < 40")])
 def test_two_ranks_give_one_ranks_gradients(training_file, tmp_path, monkeypatch, batch_size, cut):
     changes = {"training__epochs": 1, "training__batch_size": batch_size, "data__cut": f"{cut} && energy > 6"}
     changes |= {"posterior__beta": 0.5, "model__prior": {"scale": "learned"}}

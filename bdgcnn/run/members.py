@@ -84,14 +84,20 @@ class Draws:
         return self.outputs(clouds)[0]
 
     def outputs(self, clouds: Clouds) -> tuple[np.ndarray, dict[int, Tensor]]:
-        """Logits [draws, clouds, channels], and by member the embedding under its first draw; in float64."""
+        """Logits [draws, clouds, channels], and by member the embedding under its first draw; in float64.
+
+        An embedding ends with the cloud's mean features, since LayerNorm hides how far out those lie.
+        """
+        sums = np.add.reduceat(clouds.x.numpy(), clouds.ptr[:-1].numpy(), dtype=np.float64)
+        means = torch.from_numpy(sums) / clouds.sizes.unsqueeze(1)
         logits, embeddings = np.empty((self.count, len(clouds), len(self._parts[0][1].config.channels))), {}
         placed = {device: clouds.to(device) for device in {member.device for _, member, _, _ in self._parts}}
         for index, member, places, weights in self._parts:
             with torch.no_grad(), torch_settings(member.network, member.device):
                 pooled = member.network.embed(placed[member.device], weights, torch.float64)
                 own = member.network.classify(pooled, weights)
-                embeddings[index] = member.network.first_head_layer(pooled[:1], weights[:1])[0]
+                hidden = member.network.first_head_layer(pooled[:1], weights[:1])[0]
+                embeddings[index] = torch.cat([hidden, means.to(member.device)], dim=1)
             logits[places] = own.cpu().numpy() / member.temperature
         if not np.isfinite(logits).all():
             raise JobError("The network's output is not finite: its training diverged.")

@@ -39,7 +39,7 @@ class FractionFit:
     @cached_property
     def yields(self) -> np.ndarray:
         """Of scored events."""
-        return self.likelihood.fit(self.likelihood.observed)
+        return self.likelihood.unbiased_fit()
 
     @cached_property
     def efficiencies(self) -> np.ndarray:

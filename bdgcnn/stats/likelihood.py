@@ -13,6 +13,8 @@ from scipy.stats import gamma
 from bdgcnn.stats.templates import Counts, Templates
 
 TOYS = 300
+# In weighing a bin, each channel's prediction is taken as uncertain by this many more simulated events.
+DOUBTED_EVENTS = 2
 FAILING_P_VALUE = 0.01
 
 
@@ -48,12 +50,17 @@ class Likelihood:
         simulation = self.templates.variances @ np.square(yields)
         return np.maximum(self.data_variances(yields) + simulation, np.square(0.1 * self.scales))
 
+    def _cautious_variances(self, yields: np.ndarray) -> np.ndarray:
+        """What the fit weighs bins by. No bin is trusted merely because a large channel happens to miss it."""
+        one_event_each = self.templates.seen_variances.sum(axis=0) * yields
+        return self.variances(yields) + DOUBTED_EVENTS * np.square(one_event_each).sum()
+
     def fit(self, observed: np.ndarray) -> np.ndarray:
         """The likeliest yields that are not negative, by Fisher scoring."""
         shares = self.templates.shares
         yields = np.full(shares.shape[1], max(observed.sum(), self.typical_weight) / shares.shape[1])
         for step in range(200):
-            errors = np.sqrt(self.variances(yields))
+            errors = np.sqrt(self._cautious_variances(yields))
             better = nnls(shares / errors[:, None], observed / errors)[0]
             if np.abs(better - yields).max() <= 1e-8 * yields.sum():
                 break
@@ -61,9 +68,29 @@ class Likelihood:
             yields += (better - yields) * min(1, 10 / (step + 1))
         return better
 
+    def unbiased_fit(self) -> np.ndarray:
+        """The maximum, less the bias that noise in the templates gives it.
+
+        A simulated event both predicts its bin and helps to set the bin's weight in the fit, and the two
+        fluctuate together. Weighing each event's prediction as if that event were absent undoes it.
+        """
+        yields, shares, seen = self.fit(self.observed), self.templates.shares, self.templates.seen_variances
+        variances, excess = self._cautious_variances(yields), np.zeros(len(yields))
+        for channel, own in enumerate(yields):
+            # One event's share of its template, in each bin.
+            one = seen[:, channel] / np.maximum(shares[:, channel], np.sqrt(seen[:, channel]) + 1e-300)
+            change = -one * (1 - shares[:, channel])
+            without = np.maximum(
+                variances + own * change * (self.scales + own * one), np.square(0.1 * self.scales)
+            )
+            weights = (shares + np.outer(change, np.arange(len(yields)) == channel)) / without[:, None]
+            excess += own * shares[:, channel] @ (shares / variances[:, None] - weights)
+        response = self.response(yields)
+        return self.fit(self.observed + shares @ (response * variances) @ response.T @ excess)
+
     def response(self, yields: np.ndarray) -> np.ndarray:
         """[channels, bins]: how the yields move with the counts, if none is held at zero."""
-        errors = np.sqrt(self.variances(yields))
+        errors = np.sqrt(self._cautious_variances(yields))
         return np.linalg.pinv(self.templates.shares / errors[:, None]) / errors
 
     def simulation_covariance(self, yields: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bdgcnn.config import Config, with_settings
 from bdgcnn.config.schema import MAX_DRAWS
-from bdgcnn.data.sources import find_sources
+from bdgcnn.data.sources import Source, find_sources
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path
 from bdgcnn.progress import log
@@ -45,14 +45,14 @@ def check_same_sample(run: Run, inputs: Inputs, dataset: Dataset, purpose: str) 
             )
 
 
-def own_dataset(runs: Sequence[Run], config: Config, purpose: str) -> Dataset:
-    """The events that all the runs were trained on, from the files that `config` names."""
+def own_dataset(runs: Sequence[Run], config: Config, purpose: str, sources: Sequence[Source] = ()) -> Dataset:
+    """The events that all the runs were trained on, from `sources` or the files that `config` names."""
     for run in (run for run in runs if not run.sample["splits"]["train"]):
         raise InputError(
             f"{purpose}: {run.folder} was recalibrated on other files, so it has no training events. Use the "
             "run that it was made from."
         )
-    dataset = Dataset.prepare(config, find_sources(config.data.files))
+    dataset = Dataset.prepare(config, sources or find_sources(config.data.files))
     for run in runs:
         check_same_sample(run, dataclasses.replace(runs[0].inputs, config=config), dataset, purpose)
     return dataset

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from bdgcnn.config import Config, with_settings
 from bdgcnn.config.schema import Split
-from bdgcnn.data.sources import Files
+from bdgcnn.data.sources import Files, Source
+from bdgcnn.data.streams import check_files
 from bdgcnn.errors import InputError
 from bdgcnn.evaluation import labelled_sources
 from bdgcnn.outputs import local_path
@@ -39,14 +40,20 @@ def recalibrate(
 
 
 def _recalibrate(run: Run, files: Files | None, config: Config, overwrite: bool) -> Run:
-    earlier = None
-    if files is None and config.data.replace(observers=(), cache=None) == run.config.data.replace(
-        observers=(), cache=None
-    ):
-        dataset = own_dataset([run], config, "recalibrate")
+    sources, earlier = labelled_sources(files, run, config), None
+    if _is_own_sample(run, sources, config):
+        dataset = own_dataset([run], config, "recalibrate", sources)
     else:
-        sources, earlier = labelled_sources(files, run, config), run
-        config = config.replace(data=config.data.replace(split=SPLIT))
+        config, earlier = config.replace(data=config.data.replace(split=SPLIT)), run
         dataset = Dataset.for_recalibration(config, sources, run)
     inputs = dataclasses.replace(run.inputs, config=dataset.recorded_in(config))
     return finish_run(run.members, inputs, dataset, overwrite, earlier)
+
+
+def _is_own_sample(run: Run, sources: Sequence[Source], config: Config) -> bool:
+    """The run's own files, wherever they now are, read as they were."""
+    ours, theirs = (
+        one.data.model_dump(exclude={"files", "observers", "cache"}) for one in (run.config, config)
+    )
+    uuids = [reader.tree.uuid for reader in check_files(sources, config, labelled=True)]
+    return ours == theirs and uuids == [file["uuid"] for file in run.sample["files"]]
