@@ -51,7 +51,7 @@ class Likelihood:
         return np.maximum(self.data_variances(yields) + simulation, np.square(0.1 * self.scales))
 
     def _cautious_variances(self, yields: np.ndarray) -> np.ndarray:
-        """What the fit weighs bins by. No bin is trusted merely because a large channel happens to miss it."""
+        """What bins are weighed by. None is trusted merely because a large channel happens to miss it."""
         one_event_each = self.templates.seen_variances.sum(axis=0) * yields
         return self.variances(yields) + DOUBTED_EVENTS * np.square(one_event_each).sum()
 
