@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint benchmark
+.PHONY: demo install test test-cluster lint benchmark
 
 demo: install
 	$(VENV)/bin/bdgcnn demo $(ARGS)
@@ -11,6 +11,9 @@ install: $(VENV)/.installed
 
 test: lint
 	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest $(ARGS)
+
+test-cluster: $(VENV)/.installed-test
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .
