@@ -1,0 +1,70 @@
+"""`submit`: write a job's folder, and hand it to the scheduler."""
+
+import hashlib
+import itertools
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from bdgcnn.cluster.scheduler import Scheduler
+from bdgcnn.cluster.work import Work, without
+from bdgcnn.errors import InputError
+from bdgcnn.outputs import check_writable, writing
+from bdgcnn.progress import log
+
+MISSING_SHOWN = 5
+
+
+def job_name(words: Sequence[str]) -> str:
+    """The same for the same command. Anyone can read it in the queue, so it quotes no argument."""
+    identity = json.dumps([str(Path.cwd()), without(words, flags=["--overwrite"])])
+    return f"bdgcnn-{words[0]}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+
+def report_missing(work: Work, in_full: bool) -> None:
+    log.info("%s of %s output(s) missing.", f"{len(work.missing):,}", f"{work.outputs:,}")
+    if in_full or len(work.missing) <= MISSING_SHOWN:
+        for output in work.missing:
+            log.info("missing: %s", output)
+
+
+def submit(scheduler: Scheduler, work: Work, parent: Path, dry_run: bool) -> None:
+    scheduler.check(parent)
+    _check_syntax(scheduler.resources.setup)
+    check_writable(parent)
+    if not dry_run and (jobs := " ".join(scheduler.queued())):
+        raise InputError(
+            f"This command is still in the queue, as {scheduler.name}. Wait for it, or end it with: "
+            f"{scheduler.cancel_program} {jobs}"
+        )
+    with writing(parent):
+        folder = _new_folder(parent, work.steps[0].name)
+        (folder / "logs").mkdir()
+        for name, text in (work.frozen | scheduler.files(folder)).items():
+            (folder / name).touch(0o700 if name.endswith(".sh") else 0o600)
+            (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
+    log.info("The job's files and logs are in %s", folder)
+    if dry_run:
+        log.info("Nothing was submitted. To submit: %s", scheduler.by_hand(folder))
+    else:
+        scheduler.send(folder)
+
+
+def _check_syntax(setup: Sequence[str]) -> None:
+    for line in setup:
+        if subprocess.run(["bash", "-n", "-c", f"{{ {line}\n}}"], capture_output=True).returncode:
+            raise InputError(f"--setup {line!r} is not a whole bash command. Check its quotes and brackets.")
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    """Never an earlier one, which a waiting job may still read. It is private: URLs can hold tokens."""
+    parent.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        folder = parent / f"{name}-{next(numbers)}"
+        try:
+            folder.mkdir(mode=0o700)
+        except FileExistsError:
+            continue
+        return folder

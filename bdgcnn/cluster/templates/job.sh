@@ -1,0 +1,39 @@
+#!/bin/bash
+{% block header %}{% endblock %}
+
+cd {{ working_directory | quote }} || exit
+{% if asked.setup %}
+
+# Set-up. A line that fails ends the job.
+{% for line in asked.setup %}
+{ {{ line }}
+} || exit
+{% endfor %}
+cd {{ working_directory | quote }} || exit
+{% endif %}
+
+job={{ folder | quote }}
+{% if step.tasks %}
+task={% block task %}{% endblock +%}
+{% endif %}
+echo "Starting on $HOSTNAME at $(date) with $job/{{ step.name }}.sh"
+{% if step.run %}
+
+# A restart must not redo a run that this script has finished. If you change the output, change `run` too.
+run={{ step.run }}
+first_start=$job/logs/{{ step.name }}{{ "-$task" if step.tasks }}.started
+[[ -e $first_start ]] || : >"$first_start"
+if [[ $run/run.json -nt $first_start && $run/run.json -nt $job/config.yaml && ! -e $run/checkpoint.pt ]]; then
+    echo "$run is already finished"
+    exit 0
+fi
+{% endif %}
+
+command=(
+    {% block launcher %}{{ asked.python | quote }} -m bdgcnn{% endblock +%}
+{% for line in step.command %}
+    {{ line }}
+{% endfor %}
+)
+
+{% block start %}{% endblock %}

@@ -1,0 +1,55 @@
+"""A command cut into jobs, in terms that fit any scheduler."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# Shell text for the variables that every script sets: its own folder, and its number in an array.
+JOB, TASK = '"$job"', '"$task"'
+
+
+@dataclass(frozen=True)
+class Step:
+    """One script. `command` and `run` are shell text; `command` is what follows `bdgcnn`, in lines.
+
+    `tasks` are the numbers of an array. A step that writes a `run` does nothing once that is finished.
+    """
+
+    name: str
+    command: Sequence[str]
+    tasks: Sequence[int] = ()
+    run: str | None = None
+    resumes: bool = False
+
+    @property
+    def can_be_distributed(self) -> bool:
+        return self.name == "train"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Each step waits for the one before. `frozen` holds files for the job's folder, by name."""
+
+    steps: Sequence[Step]
+    outputs: int
+    missing: Sequence[str]
+    frozen: dict[str, str] = field(default_factory=dict)
+
+
+def shell_lines(words: Sequence[str]) -> list[str]:
+    """The words quoted, with each option on a line of its own."""
+    lines: list[list[str]] = []
+    for word in words:
+        if word.startswith("--") or not lines:
+            lines.append([])
+        lines[-1].append(word)
+    return [shlex.join(line) for line in lines]
+
+
+def without(words: Sequence[str], *, options: Sequence[str] = (), flags: Sequence[str] = ()) -> list[str]:
+    """The words less these options, with their values, and these flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for option in options:
+        parser.add_argument(option)
+    return [word for word in parser.parse_known_args(words)[1] if word not in flags]
