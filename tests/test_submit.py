@@ -6,10 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from test_remote import RangeHandler
 from toy import (
     assert_same,
     read_metadata,
@@ -301,10 +304,49 @@ def test_condor_resources(config, write, programs):
     )
 
 
-def test_the_job_is_private_and_names_no_file_to_other_users(run, inputs, write, play):
-    folder = write("condor", "--", "predict", run.folder, *inputs, "--output", "out")
-    assert not [path for path in (folder, *folder.glob("*.*")) if path.stat().st_mode & 0o077]
-    assert "a.root" not in (folder / "predict.sub").read_text() + " ".join(play(folder / "predict.sh", 1))
+@pytest.fixture
+def secret_url(training_file, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    class NeedsToken(RangeHandler):
+        def answer(self, send_body):
+            return super().answer(send_body) if "SECRET" in self.path else self.send_error(403)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), NeedsToken) as server:
+        server.content, server.drops_at, server.honours_ranges = training_file.read_bytes(), -1, True
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield f"http://127.0.0.1:{server.server_port}/a.root?token=SECRET"
+        server.shutdown()
+
+
+def test_a_token_reaches_the_job_and_no_other_user(secret_url, config, write, play, no_figures):
+    train = write(
+        "condor", "--members", "--", "train", "--config", config, "--set", f"data.files={secret_url}"
+    )
+    seen = [play(train / "train.sh", 1), play(train / "train.sh", 2), play(train / "join.sh")]
+    predict = write("slurm", "--", "predict", "out", secret_url, "--output", "predictions")
+    evaluate = write("slurm", "--", "evaluate", "out", secret_url, "--output", "report")
+    seen += [play(predict / "predict.sh", 1), play(evaluate / "evaluate.sh")]
+    assert Path("predictions/a.bdgcnn.root").exists() and Path("report/metrics.json").exists()
+    assert "SECRET" not in str(seen)
+    holders = [path for path, content in snapshot(Path()).items() if b"SECRET" in content]
+    assert {path.name for path in holders} == {"config.yaml", "arguments.json"}
+    assert not any((path.stat().st_mode | path.parent.stat().st_mode) & 0o077 for path in holders)
+
+
+def test_unfinished_training_is_missing(config, run, cli, refusal):
+    shutil.copytree(run.folder, "out")
+    command = ["--list-missing", "--", "train", "--config", config, "--set", "training.epochs=6"]
+    assert "0 of 1" in cli("submit", "slurm", *command)[1]
+    Path("out/checkpoint.pt").touch()
+    assert "1 of 1" in cli("submit", "slurm", *command)[1]
+    assert "without --members" in refusal("submit", "slurm", "--members", *command)
+
+
+@pytest.mark.parametrize("content", ["[", '{"a": 1}'])
+def test_a_badly_edited_argument_list_is_named(content, refusal):
+    Path("arguments.json").write_text(content)
+    assert "arguments.json" in refusal("task", "arguments.json", "--", "predict")
 
 
 def test_the_scheduler_is_asked_first_and_its_refusal_is_told(config, programs, refusal, cli):

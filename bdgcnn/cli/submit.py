@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import bdgcnn
 from bdgcnn.cluster import units
 from bdgcnn.cluster.resources import Resources
-from bdgcnn.cluster.work import Step, Work, shell_lines, without
+from bdgcnn.cluster.work import Work, plain_work, without
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path
 
@@ -39,7 +39,9 @@ def add_submit(commands: "argparse._SubParsersAction[Any]") -> None:
 
     task = commands.add_parser("task", description="run a command of a job that submit wrote")
     task.set_defaults(command=_task)
-    task.add_argument("more", metavar="WORDS.json", help="more arguments, too many or too secret for `ps`")
+    task.add_argument(
+        "more", metavar="ARGUMENTS.json", help="more arguments, too many or too secret for `ps`"
+    )
     task.add_argument("words", metavar="COMMAND", nargs="+")
 
 
@@ -146,7 +148,7 @@ def _work(arguments: argparse.Namespace, words: Sequence[str], inner: argparse.N
         pairs = plan(inner.files, inner.output)
         return prediction_work(_prediction(inner), pairs, others, arguments.shards or 1, inner.overwrite)
     check_command(words[0], inner, _files_of(words[0]))
-    return Work([Step(words[0], shell_lines(words))], outputs=0, missing=[])
+    return plain_work(words)
 
 
 def _files_of(name: str) -> Sequence[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bdgcnn.cluster.checks import check_files
-from bdgcnn.cluster.work import JOB, TASK, Step, Work, shell_lines, without
+from bdgcnn.cluster.work import JOB, TASK, WORDS, Step, Work, frozen_words, shell_lines, without
 from bdgcnn.config import Config, dump_config
 from bdgcnn.data.sources import Source, find_sources
 from bdgcnn.errors import InputError
@@ -57,6 +57,11 @@ class Training:
         spec = self.config.posterior
         if spec.member or spec.members == 1:
             raise InputError("--members needs posterior.members of 2 or more, and no posterior.member.")
+        if (self.output / "checkpoint.pt").exists():
+            raise InputError(
+                f"{self.output} holds an unfinished training of all members. Continue it without --members, "
+                "or choose another output."
+            )
         # Beside the run, so that they and `join` share one cache.
         stem = f"{self.output}_member_"
         folders = {number: Path(f"{stem}{number}") for number in range(1, spec.members + 1)}
@@ -73,8 +78,7 @@ class Training:
             outputs=len(folders) + 1,
             missing=[*(str(folders[number]) for number in numbers), str(self.output)],
             # A run does not record the secrets of its URLs, so `join` is given the files again.
-            frozen=self._frozen()
-            | {"files.json": json.dumps(["--set", f"data.files={_yaml(self._files())}"])},
+            frozen=self._frozen() | frozen_words(["--set", f"data.files={_yaml(self._files())}"]),
         )
 
     def _command(self) -> list[str]:
@@ -84,7 +88,7 @@ class Training:
     def _join_command(self, members: Sequence[Path]) -> list[str]:
         options = ["--output", str(self.output), "--device", self.config.training.device]
         return [
-            f"task {JOB}/files.json -- join",
+            f"task {WORDS} -- join",
             *(shlex.quote(str(member)) for member in members),
             *shell_lines(options + ["--overwrite"] * self.overwrite),
         ]

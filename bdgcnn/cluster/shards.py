@@ -1,12 +1,11 @@
 """`predict` as an array of jobs, each with a share of the files."""
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from bdgcnn.cluster.work import JOB, TASK, Step, Work, shell_lines
+from bdgcnn.cluster.work import TASK, WORDS, Step, Work, frozen_words, shell_lines
 from bdgcnn.data.sources import Source
 from bdgcnn.errors import InputError
 from bdgcnn.prediction import Prediction
@@ -21,7 +20,7 @@ def prediction_work(
     """`words` are the command without its files."""
     shards, missing = min(shards, len(pairs)), _missing(job, pairs, overwrite)
     command = [
-        f"task {JOB}/files.json --",
+        f"task {WORDS} --",
         f"predict --shard {TASK}/{shards}",
         *shell_lines(words[1:]),
     ]
@@ -30,7 +29,7 @@ def prediction_work(
         steps=[step] if missing else [],
         outputs=len(pairs),
         missing=[str(pairs[index][1]) for index in missing],
-        frozen={"files.json": json.dumps([source.location for source, _ in pairs], indent=1) + "\n"},
+        frozen=frozen_words([source.location for source, _ in pairs]),
     )
 
 

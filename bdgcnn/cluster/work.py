@@ -1,12 +1,15 @@
 """A command cut into jobs, in terms that fit any scheduler."""
 
 import argparse
+import json
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # Shell text for the variables that every script sets: its own folder, and its number in an array.
 JOB, TASK = '"$job"', '"$task"'
+WORDS = f"{JOB}/arguments.json"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,20 @@ class Work:
     outputs: int
     missing: Sequence[str]
     frozen: dict[str, str] = field(default_factory=dict)
+
+
+def plain_work(words: Sequence[str]) -> Work:
+    """Any command as one job."""
+    if not any(re.search(r"://.*[@?]", word) for word in words):
+        return Work([Step(words[0], shell_lines(words))], outputs=0, missing=[])
+    # A URL's password or token must stay off the command line, which other users of a node can read.
+    step = Step(words[0], [f"task {WORDS} -- {words[0]}"])
+    return Work([step], outputs=0, missing=[], frozen=frozen_words(words[1:]))
+
+
+def frozen_words(words: Sequence[str]) -> dict[str, str]:
+    """The file from which `bdgcnn task` takes the rest of a command."""
+    return {"arguments.json": json.dumps(words, indent=1) + "\n"}
 
 
 def shell_lines(words: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -121,6 +122,20 @@ def test_members_are_joined_once_all_have_finished(pool, submit, train, run):
     wait_until(pool.is_empty)
     assert starts() == 3
     assert bdgcnn.load(ODDER).model_hash == run.model_hash
+
+
+def test_one_member_out_of_time_is_requeued_and_awaited(pool, submit, train, run):
+    python = Path("python").absolute()
+    python.write_text(
+        "#!/bin/bash\n"
+        "[[ $* == *posterior.member=2* ]] && mkdir stalled && exec sleep 600\n"
+        f'exec {shlex.quote(sys.executable)} "$@"\n'
+    )
+    python.chmod(0o755)
+    submit("--members", "--python", python, *pool.short_limit, *train)
+    wait_until(pool.is_empty)
+    assert Path("bdgcnn-jobs/train-1/logs/train-2.log").read_text().count("Starting on ") >= 2
+    assert bdgcnn.load("out").model_hash == run.model_hash
 
 
 @pytest.mark.parametrize("cause", ["pre-emption", "time limit"])
