@@ -204,6 +204,28 @@ def test_any_other_command_keeps_its_words(scheduler, run, new_file, write, prog
     assert Path("where").read_text() == f"hi there {Path.cwd()}\n"
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compare RUN RUN --files FILE --output out",
+        "demo",
+        "export RUN --output m.onnx",
+        "fractions RUN FILE --output out",
+        "inspect FILE",
+        "join RUN --output out",
+        "prior-check --config c.yaml --output out",
+        "recalibrate RUN FILE --output out",
+        "select RUN FILE --count 3 --output f.root",
+        "stress RUN --also RUN --config c.yaml --output out",
+    ],
+)
+def test_every_command_can_be_a_job(command, config, run, new_file, write, programs):
+    words = command.replace("RUN", str(run.folder)).replace("FILE", str(new_file)).split()
+    called = programs("python")
+    subprocess.run([write("slurm", "--", *words) / f"{words[0]}.sh"], check=True)
+    assert called() == ["-m", "bdgcnn", *words]
+
+
 @both
 def test_a_failed_set_up_ends_the_job(scheduler, config, write, programs):
     called = programs("python")
@@ -401,6 +423,10 @@ TRAIN, PREDICT = "-- train --config c.yaml", "-- predict RUN FILE --output out"
         ("condor -- evaluate RUN --output RUN", "exists"),
         ("condor -- compare RUN nothing --output out", "not a finished run"),
         ("condor -- evaluate RUN nothing.root --output out", "There is no file"),
+        ("condor -- evaluate RUN --output out --priors nothing.yaml", "nothing.yaml"),
+        ("condor -- fractions RUN FILE --output out --simulation nothing.root", "There is no file"),
+        ("condor -- stress RUN --output out --config nothing.yaml", "Cannot read the config"),
+        ("condor -- select RUN FILE --count 3 --output c.yaml", "exists"),
         ("condor --list-missing -- evaluate RUN --output out", "--list-missing is for"),
         (f"condor -- submit slurm {TRAIN}", "cannot run submit"),
     ],

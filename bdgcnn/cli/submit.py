@@ -153,12 +153,17 @@ def _work(arguments: argparse.Namespace, words: Sequence[str], inner: argparse.N
 
 def _files_of(name: str) -> Sequence[str]:
     from bdgcnn.comparison import page
+    from bdgcnn.measurement.job import FILES as FRACTION_FILES
     from bdgcnn.report import REPORT_FILES
+    from bdgcnn.robustness.job import FILES as STRESS_FILES
     from bdgcnn.training import calibration, prior_check
 
     return {
         "evaluate": REPORT_FILES,
         "compare": page.FILES,
+        "fractions": FRACTION_FILES,
+        "stress": STRESS_FILES,
+        "recalibrate": calibration.OWNED,
         "join": calibration.OWNED,
         "demo": calibration.OWNED,
         "prior-check": prior_check.FILES,
@@ -166,7 +171,7 @@ def _files_of(name: str) -> Sequence[str]:
 
 
 def _prediction(inner: argparse.Namespace) -> "Prediction":
-    from bdgcnn.cli.arguments import prediction_options
+    from bdgcnn.cli.commands import prediction_options
     from bdgcnn.prediction import Prediction
 
     # The machine that submits need not have the job's GPU.

@@ -3,49 +3,62 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from bdgcnn.config import Config, load_config, with_data_settings
-from bdgcnn.data.reader import Reader
+from bdgcnn.config import Config, load_config, with_settings
 from bdgcnn.data.sources import Source, find_sources, given_sources
-from bdgcnn.data.trees import open_tree
+from bdgcnn.data.streams import check_files
 from bdgcnn.evaluation import labelled_sources
 from bdgcnn.outputs import check_free, check_writable, local_path
 from bdgcnn.progress import progress_bar
 from bdgcnn.run import load
-from bdgcnn.run.trained import Scorer
+from bdgcnn.run.scoring import Scorer
+
+_WRITE_ONE_FILE = ("select", "export")
+_READ_LABELS = ("evaluate", "compare", "join", "stress", "recalibrate")
 
 
-def check_files(sources: Sequence[Source], config: Config, labelled: bool) -> list[str]:
-    """Each file must open and have the config's branches. Returns their UUIDs."""
+def checked_uuids(sources: Sequence[Source], config: Config, labelled: bool) -> list[str]:
+    """Each file must open and have the config's branches."""
     uuids = []
     with progress_bar(len(sources), "checking", "file") as bar:
-        for source in sources:
-            with open_tree(source, config.data.tree) as tree:
-                Reader(tree, config, labelled)
-                uuids.append(tree.uuid)
+        for reader in check_files(sources, config, labelled=labelled):
+            uuids.append(reader.tree.uuid)
             bar.update()
     return uuids
 
 
 def check_command(name: str, arguments: Namespace, writes: Sequence[str]) -> None:
-    """For commands other than `train` and `predict`, by their options. `writes` lies in the output."""
+    """For commands other than `train` and `predict`. `writes` are the files in an output folder."""
     given = vars(arguments)
     if "output" in given:
-        output = local_path(arguments.output)
-        check_writable(output.parent if output.is_file() else output)
-        written = [output] if output.is_file() else [output / file for file in writes]
-        check_free(written, arguments.overwrite)
+        output, is_file = local_path(arguments.output), name in _WRITE_ONE_FILE
+        check_writable(output.parent if is_file else output)
+        check_free([output] if is_file else [output / file for file in writes], arguments.overwrite)
     if "file" in given:
         given_sources(arguments.file)
-    if "config" in given:
+    if "run" in given or "runs" in given:
+        _check_runs_and_files(name, arguments)
+    elif "config" in given:
         config = load_config(arguments.config, arguments.settings)
-        check_files(find_sources(config.data.files), config, labelled=True)
+        checked_uuids(find_sources(config.data.files), config, labelled=True)
+
+
+def _check_runs_and_files(name: str, arguments: Namespace) -> None:
+    given = vars(arguments)
+    folders = [*(given.get("runs") or [arguments.run]), *given.get("also", ())]
     # The machine that submits need not have the job's GPU.
-    runs = [load(folder, "cpu") for folder in ([arguments.run] if "run" in given else given.get("runs", []))]
-    for run in runs:
-        Scorer(run, given.get("draws"), given.get("alpha"))
-    if runs:
-        config = with_data_settings(runs[0].config, given.get("settings", ()))
-        if name in ("evaluate", "compare", "join"):
-            check_files(labelled_sources(given.get("files") or None, runs[0], config), config, labelled=True)
-        elif given.get("files"):
-            check_files(given_sources(arguments.files), config, labelled=False)
+    run, *_ = [load(folder, "cpu") for folder in folders]
+    base = run.config
+    if given.get("config"):
+        base = base.replace(stress=load_config(arguments.config).stress)
+    config, files = with_settings(base, arguments.settings), given.get("files") or None
+    if "draws" in given:
+        Scorer(run, arguments.draws, given.get("alpha"), config, given.get("priors"), sets=False)
+    if name in _READ_LABELS:
+        checked_uuids(labelled_sources(files, run, config), config, labelled=True)
+        return
+    # These make no sets, so their files need not have the observer that sets are binned in.
+    config = config.replace(conformal={})
+    sources = given_sources(files) if files else find_sources(config.data.files)
+    checked_uuids(sources, config, labelled=False)
+    if "simulation" in given:
+        checked_uuids(labelled_sources(arguments.simulation, run, config), config, labelled=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bdgcnn.cluster.checks import check_files
+from bdgcnn.cluster.checks import checked_uuids
 from bdgcnn.cluster.work import JOB, TASK, WORDS, Step, Work, frozen_words, shell_lines, without
 from bdgcnn.config import Config, dump_config
 from bdgcnn.data.sources import Source, find_sources
@@ -41,7 +41,7 @@ class Training:
         if config.posterior.warm_start:
             load(config.posterior.warm_start, "cpu")
         return cls(
-            config, sources, check_files(sources, config, labelled=True), words, overwrite, only_listing
+            config, sources, checked_uuids(sources, config, labelled=True), words, overwrite, only_listing
         )
 
     @property
