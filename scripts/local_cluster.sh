@@ -77,6 +77,7 @@ NodeName=$host NodeAddr=127.0.0.1 CPUs=$cpus RealMemory=16000
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 END
+    # Under cgroup v2, slurmd would need systemd.
     echo CgroupPlugin=cgroup/v1 >"$folder/cgroup.conf"
     echo "export SLURM_CONF=$folder/slurm.conf" >"$folder/env.sh"
     export SLURM_CONF=$folder/slurm.conf
