@@ -26,6 +26,7 @@ from toy import (
 
 import bdgcnn
 from bdgcnn.cluster import units
+from bdgcnn.training.checkpoint import Checkpoint
 
 ODD = "a b'c\"d $HOME `touch x` %j #;τ"
 ODDER = f"{ODD} $(touch x) \\ \n#SBATCH -x"
@@ -165,7 +166,7 @@ def test_members_then_join_equal_one_job(config, write, play, cli, no_figures):
     play(first / "train.sh", 2)
     assert play(first / "train.sh", 2) is None
 
-    assert "other `seed`" in cli("submit", "condor", *command, "--set", "seed=5")[1]
+    assert "seed was 1 and is 5" in cli("submit", "condor", *command, "--set", "seed=5")[1]
     second = write("condor", *command)
     assert "train-1 CHILD join" in (second / "job.dag").read_text()
     assert "train-2" not in (second / "job.dag").read_text()
@@ -360,7 +361,8 @@ def test_unfinished_training_is_missing(config, run, cli, refusal):
     shutil.copytree(run.folder, "out")
     command = ["--list-missing", "--", "train", "--config", config, "--set", "training.epochs=6"]
     assert "0 of 1" in cli("submit", "slurm", *command)[1]
-    Path("out/checkpoint.pt").touch()
+    Checkpoint(Path("out"), run.config, overwrite=False).save(1, {})
+    assert "seed was 1 and is 5" in refusal("submit", "slurm", *command, "--set", "seed=5")
     assert "1 of 1" in cli("submit", "slurm", *command)[1]
     assert "without --members" in refusal("submit", "slurm", "--members", *command)
 
@@ -397,7 +399,8 @@ TRAIN, PREDICT = "-- train --config c.yaml", "-- predict RUN FILE --output out"
         (f"slurm {TRAIN} --set training.epoch=3", "'epochs'"),
         (f"slurm {TRAIN} --set data.cut=enrgy>3", "no branch 'enrgy'"),
         (f"slurm {TRAIN} --set data.files=none*.root", "There is no file"),
-        (f"slurm {TRAIN} --set output=RUN", "made with other `training`"),
+        (f"slurm {TRAIN} --set output=RUN", "training.epochs was 6 and is 1"),
+        (f"slurm {TRAIN} --set output=RUN --set training.epochs=6 --set data.files=FILE", "other files"),
         (f"slurm {TRAIN} --set training.device=cuda", "--gpus 1"),
         (f"slurm --gpus 1 {TRAIN} --set training.device=cpu", "idle"),
         (f"slurm --members {TRAIN} --set posterior.member=1", "--members needs"),

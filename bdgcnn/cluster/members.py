@@ -5,23 +5,18 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from bdgcnn.cluster.checks import checked_uuids
 from bdgcnn.cluster.work import JOB, TASK, WORDS, Step, Work, frozen_words, shell_lines, without
 from bdgcnn.config import Config, dump_config
 from bdgcnn.data.sources import Source, find_sources
 from bdgcnn.errors import InputError
-from bdgcnn.outputs import local_path
+from bdgcnn.outputs import check_free, check_writable, local_path
 from bdgcnn.run import load
-from bdgcnn.training.calibration import check_run_folder
-
-_NOT_DECIDING: dict[str, Any] = {
-    "output": True,
-    "data": {"files", "cache"},
-    "training": {"device"},
-    "posterior": {"member"},
-}
+from bdgcnn.run.folder import CHECKPOINT
+from bdgcnn.training.calibration import OWNED
+from bdgcnn.training.checkpoint import Checkpoint, changed_settings, settings_of
+from bdgcnn.training.journal import check_tensorboard
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,7 @@ class Training:
 
     @classmethod
     def checked(cls, config: Config, words: Sequence[str], overwrite: bool, only_listing: bool) -> "Training":
+        check_tensorboard(config)
         sources = find_sources(config.data.files)
         if config.posterior.warm_start:
             load(config.posterior.warm_start, "cpu")
@@ -57,7 +53,7 @@ class Training:
         spec = self.config.posterior
         if spec.member or spec.members == 1:
             raise InputError("--members needs posterior.members of 2 or more, and no posterior.member.")
-        if (self.output / "checkpoint.pt").exists():
+        if (self.output / CHECKPOINT).exists():
             raise InputError(
                 f"{self.output} holds an unfinished training of all members. Continue it without --members, "
                 "or choose another output."
@@ -103,36 +99,34 @@ class Training:
 
     def _is_done(self, folder: Path, member: int | None) -> bool:
         """Whether the folder holds this very run. Another run there is an error without --overwrite."""
-        if (folder / "checkpoint.pt").exists():
-            return False
-        if (folder / "run.json").exists():
-            if self.overwrite:
-                is_kept = self.only_listing or self._is_member_of_this_round(folder)
-                return is_kept and not self._differences(folder, member)
-            if changed := self._differences(folder, member):
+        config = self.config.replace(posterior=self.config.posterior.replace(member=member))
+        if (folder / CHECKPOINT).exists():
+            if not self.overwrite:
+                Checkpoint(folder, config, overwrite=False)  # it refuses a changed config
+        elif not (folder / "run.json").exists():
+            check_free([folder / name for name in OWNED], self.overwrite)
+        elif not self.overwrite:
+            for change in self._changes(folder, config):
                 raise InputError(
-                    f"{folder} exists, but was made with other {', '.join(changed)}. Choose another output, "
-                    "or pass --overwrite to replace it."
+                    f"{folder} exists, but {change}. Choose another output, or pass --overwrite to replace it."
                 )
             return True
-        check_run_folder(folder, self.overwrite)
+        elif (self.only_listing or self._is_of_this_round(folder)) and not self._changes(folder, config):
+            return True
+        check_writable(folder)
         return False
 
-    def _is_member_of_this_round(self, folder: Path) -> bool:
+    def _is_of_this_round(self, folder: Path) -> bool:
         """As in one job, --overwrite starts a finished run anew, but continues an unfinished one."""
         joined = self.output / "run.json"
         return not joined.exists() or (folder / "run.json").stat().st_mtime_ns > joined.stat().st_mtime_ns
 
-    def _differences(self, folder: Path, member: int | None) -> list[str]:
+    def _changes(self, folder: Path, config: Config) -> list[str]:
         run = load(folder, "cpu")
-        theirs, ours = (config.model_dump(exclude=_NOT_DECIDING) for config in (run.config, self.config))
-        theirs["posterior.member"], ours["posterior.member"] = run.config.posterior.member, member
-        theirs["files"] = [(file["uuid"], file["channel"]) for file in run.sample["files"]]
-        ours["files"] = [
-            (uuid, source.channel) for uuid, source in zip(self.uuids, self.sources, strict=True)
-        ]
-        # As text, because the order of the channels counts.
-        return [f"`{key}`" for key in ours if json.dumps(ours[key]) != json.dumps(theirs[key])]
+        theirs = [(file["uuid"], file["channel"]) for file in run.sample["files"]]
+        ours = [(uuid, source.channel) for uuid, source in zip(self.uuids, self.sources, strict=True)]
+        changes = changed_settings(settings_of(run.config), settings_of(config))
+        return changes + ["it was trained on other files"] * (theirs != ours)
 
 
 def _yaml(value: object) -> str:

@@ -151,7 +151,8 @@ def test_stopped_training_ends_like_undisturbed(processes, cause, pool, submit, 
     (slow.parent.absolute().parent / "sitecustomize.py").unlink()
     assert Path("out/checkpoint.pt").exists()
     wait_until(pool.is_empty)
-    assert starts() >= 2
+    assert "Going on with the unfinished run" in logs()
+    assert ("as one of 2 ranks" in logs()) == (processes == 2)
     if processes == 2:
         submit(*command, "--set", "output=calm")
         wait_until(pool.is_empty)
