@@ -108,7 +108,7 @@ class Training:
         elif not self.overwrite:
             for change in self._changes(folder, config):
                 raise InputError(
-                    f"{folder} exists, but {change}. Choose another output, or pass --overwrite to replace it."
+                    f"{folder} exists, but {change}. Choose another output, or pass --overwrite."
                 )
             return True
         elif (self.only_listing or self._is_of_this_round(folder)) and not self._changes(folder, config):
