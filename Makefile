@@ -10,7 +10,7 @@ demo: install
 install: $(VENV)/.installed
 
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest --numprocesses 2 $(ARGS)
 
 test-cluster: $(VENV)/.installed-test
 	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -m cluster $(ARGS)

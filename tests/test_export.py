@@ -361,4 +361,4 @@ def test_more_than_a_file_holds_is_refused_before_any_draw(stored, tmp_path, mon
 
 def test_a_missing_extra_is_named_before_the_run_is_opened(refusal, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert "bdgcnn[onnx]" in refusal("export", tmp_path / "no_run", "--output", tmp_path / "m.onnx")
+    assert "'.[onnx]'" in refusal("export", tmp_path / "no_run", "--output", tmp_path / "m.onnx")

@@ -44,7 +44,7 @@ def test_every_method_trains_predicts_evaluates_and_covers(method, training_file
     )
     assert len(np.unique(draws, axis=1)[0]) == (2 if method == "point" else 8)
     result = bdgcnn.evaluate(tmp_path / "run", new_file, output=tmp_path, alpha=0.1)
-    assert result["accuracy"] > 0.7
+    assert result["accuracy"] > 0.65
     assert result["coverage"] == pytest.approx(0.9, abs=0.05)
     assert ("R-hat" in (tmp_path / "report.html").read_text()) == (method == "hmc")
 

@@ -261,4 +261,4 @@ def test_a_run_of_format_1_takes_priors_and_is_told_how_to_get_the_rest(tmp_path
     upgraded = bdgcnn.recalibrate(run, output=tmp_path / "run", settings=[f"data.files={events}"])
     new = read_ntuple(bdgcnn.predict(upgraded, events, tmp_path / "b", priors=MIX)[0])
     np.testing.assert_allclose(table(new, "prob"), table(old, "prob"), atol=2e-3)
-    assert np.isfinite(new["bdgcnn_ood_pvalue"]).any()
+    assert np.isfinite(np.asarray(new["bdgcnn_ood_pvalue"])).any()

@@ -7,6 +7,7 @@ from typing import Any
 
 import bdgcnn
 from bdgcnn.cli import commands
+from bdgcnn.cli.submit import add_submit
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "run": {"metavar": "RUN", "help": "a folder that train wrote"},
@@ -105,6 +106,8 @@ def make_parser() -> argparse.ArgumentParser:
     export = add(commands.export, "run", "--draws", "--alpha", "--set", "--overwrite")
     export("files", metavar="FILE", nargs="*", help="events to check it on (default: the run's)")
     export("--output", metavar="M.onnx", required=True, help="the file to write")
+
+    add_submit(subparsers)
     return parser
 
 

@@ -20,14 +20,14 @@ from bdgcnn.outputs import check_free, check_writable, local_path, staged_folder
 from bdgcnn.plots.fractions import fitted_fractions
 from bdgcnn.plots.style import with_error
 from bdgcnn.progress import log
-from bdgcnn.report import page
+from bdgcnn.report.page import figure_files, save_figures
 from bdgcnn.run import Run, load
 from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.fractions import FractionFit
 from bdgcnn.stats.templates import FEWEST_SIMULATED_EVENTS_IN_A_BIN, Simulation
 from bdgcnn.version import __version__
 
-FILES = ("fractions.json", "templates.root", *page.figure_files("fractions"))
+FILES = ("fractions.json", "templates.root", *figure_files("fractions"))
 
 
 def fractions(
@@ -98,7 +98,7 @@ def fractions(
         (stage / FILES[0]).write_text(text)
         write_histograms(stage / FILES[1], fit, names)
         figure = partial(fitted_fractions, fit, goodness, config.titles)
-        page.save_figures(stage, {"fractions": figure}, config.report.heading)
+        save_figures(stage, {"fractions": figure}, config.report.heading)
     for channel, fraction, error, limit in zip(
         fitted, fit.fractions, fit.errors, fit.upper_limits, strict=True
     ):

@@ -19,7 +19,7 @@ from bdgcnn.evaluation import HeldOut
 from bdgcnn.outputs import check_free, check_writable, local_path, staged_folder, to_json
 from bdgcnn.plots import stress as plots
 from bdgcnn.progress import log
-from bdgcnn.report import page
+from bdgcnn.report.page import figure_files, save_figures, write_page
 from bdgcnn.robustness.refits import refit_study
 from bdgcnn.robustness.shifts import ShiftStudy
 from bdgcnn.run import Run, load
@@ -28,7 +28,7 @@ from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.joining import own_dataset
 from bdgcnn.version import __version__
 
-FILES = ("stress.json", "stress.html", *page.figure_files("shifts", "fraction_shifts", "refits"))
+FILES = ("stress.json", "stress.html", *figure_files("shifts", "fraction_shifts", "refits"))
 
 
 def stress(
@@ -124,7 +124,5 @@ def _write(text: str, config: Config, folder: Path, overwrite: bool) -> None:
         makers["refits"] = partial(plots.refit_shifts, runs)
     with staged_folder(folder, FILES, overwrite) as stage:
         (stage / FILES[0]).write_text(text)
-        page.write_page(
-            stage / FILES[1], **content, figures=page.save_figures(stage, makers, config.report.heading)
-        )
+        write_page(stage / FILES[1], **content, figures=save_figures(stage, makers, config.report.heading))
     log.info("Report: %s", folder / FILES[1])

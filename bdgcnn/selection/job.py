@@ -14,7 +14,7 @@ from bdgcnn.errors import InputError
 from bdgcnn.outputs import atomic_file, check_free, check_writable, local_path
 from bdgcnn.plots.selection import information_by_region
 from bdgcnn.progress import log
-from bdgcnn.report import page
+from bdgcnn.report.page import save_png
 from bdgcnn.run import Run, load
 from bdgcnn.run.scoring import Scorer
 from bdgcnn.selection.pool import Pool
@@ -94,7 +94,7 @@ def select(
         writer = NtupleWriter(file, columns, TREE)
         writer.add(columns)
         writer.finish(metadata)
-        page.save_png(
+        save_png(
             picture,
             partial(information_by_region, by_channel, by_observer, config.titles),
             config.report.heading,
