@@ -1,9 +1,11 @@
 import re
+import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from bdgcnn.config import Config
+from bdgcnn.config import Config, dump_config, load_config
 from bdgcnn.config.fields import Section
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -24,6 +26,52 @@ def test_the_regression_example_widens_in_the_gap():
     names = example("gap")
     assert names["band"][1] > 3 * max(names["band"][0], names["band"][2])
     assert names["curves"].mean(0)[[0, 2]].tolist() == pytest.approx([0.959, -0.959], abs=0.15)
+
+
+def test_the_worked_page_runs_and_finds_the_fractions(tmp_path, monkeypatch, cli, no_figures):
+    """Its very commands, with a config that is cut down to take seconds."""
+    quick = [
+        "training.epochs=3",
+        "posterior={members: 1, draws: 2}",
+        "points.max=16",
+        "model.widths=[16, 16]",
+    ]
+    quick += [
+        f"stress.shifts.{name}"
+        for name in ("light_yield.strengths=0.05", "smeared_time.strengths=0.1", "dead_cells.strengths=0.01")
+    ]
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "demo.yaml").write_text(
+        dump_config(load_config(DOCS.parent / "configs" / "demo.yaml", quick))
+    )
+    (tmp_path / "data").symlink_to(DOCS.parent / "data")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / "measurement.md").read_text(), re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        else:
+            status, text = cli(*shlex.split(code.removeprefix("bdgcnn ")))
+            assert status == 0, text
+    true = np.bincount(names["taus"]["channel"], minlength=8) / len(names["taus"])
+    for fraction, channel in zip(true, names["fit"]["channels"].values(), strict=True):
+        assert abs(channel["fraction"] - fraction) < 3 * channel["error"] < 0.2
+    assert names["study"]["shifts"]["light_yield"][0]["channels"]["pi_pi0"]["fraction_shift"]
+
+
+def test_every_link_leads_somewhere():
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        for path, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+        ):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (
+                    page.name,
+                    anchor,
+                )
 
 
 def test_every_config_key_is_documented():
