@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+NO_SPINNING = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
 .PHONY: demo install test test-cluster lint benchmark
 
@@ -10,10 +11,10 @@ demo: install
 install: $(VENV)/.installed
 
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest --numprocesses 2 $(ARGS)
+	$(NO_SPINNING) $(VENV)/bin/pytest --numprocesses 2 $(ARGS)
 
 test-cluster: $(VENV)/.installed-test
-	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -m cluster $(ARGS)
+	$(NO_SPINNING) $(VENV)/bin/pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .

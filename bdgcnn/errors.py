@@ -12,6 +12,10 @@ class JobError(RuntimeError):
     """The input was fine but the job could not finish, as when a connection drops."""
 
 
+class Diverged(JobError):
+    """A network's numbers are no longer finite."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known names; empty if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=3)

@@ -17,6 +17,7 @@ from bdgcnn.errors import InputError
 from bdgcnn.outputs import check_free, check_writable, local_path
 from bdgcnn.report import REPORT_FILES, Report
 from bdgcnn.run import Run, load
+from bdgcnn.run.copies import knowing_copies
 from bdgcnn.run.scoring import Scorer
 
 
@@ -52,13 +53,16 @@ def evaluate(
 class HeldOut:
     """The events of labelled files that a run was not fitted on; without files, its test split."""
 
-    def __init__(self, run: Run, files: Files | None, config: Config) -> None:
+    def __init__(self, run: Run, files: Files | None, config: Config, counts_lost_rows: bool = False) -> None:
         self.run, self.config, self.sources = run, config, labelled_sources(files, run, config)
         self.is_test_split, self.left_out = files is None and config.data == run.config.data, 0
+        self._counts_lost_rows = counts_lost_rows
 
     def chunks(self, description: str) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Each chunk, and which of its rows are held out, whether or not they can be scored."""
         run, seen = self.run, 0
+        if not self.is_test_split:
+            run = knowing_copies(run, self.sources, self.config, self._counts_lost_rows)
         for chunk in read_chunks(self.sources, self.config, description, labelled=True):
             rows, usable = chunk.sample.rows, chunk.sample.is_usable
             if self.is_test_split:

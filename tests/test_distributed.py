@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import ranks
@@ -83,3 +84,13 @@ def test_a_batch_script_alone_is_one_process(monkeypatch):
     for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}.items():
         monkeypatch.setenv(name, value)
     assert find_launch() is None
+
+
+def test_a_rank_that_waits_for_the_others_can_be_stopped(training_file, tmp_path):
+    config = write_config(tmp_path / "c.yaml", toy_config(training_file, tmp_path / "run"))
+    first, second = ranks.start_ranks(2, "", "train", "--config", config)
+    second.kill()
+    assert "Waiting for all 2 rank(s) that SLURM_STEP_NUM_TASKS" in first.stdout.readline()
+    time.sleep(0.5)
+    first.terminate()
+    assert ranks.finish([first, second], seconds=30)[0][0] in (-signal.SIGTERM, 128 + signal.SIGTERM)

@@ -134,6 +134,18 @@ def test_the_runs_own_held_out_events_are_the_default_and_learned_ones_never_cou
     assert f"{held_out:,} events are both" in result["warnings"][1]
 
 
+def test_it_tells_of_shared_events_without_ids_and_of_unclaimed_labels(run, tmp_path):
+    events = toy_events(900, 26)
+    data = write_tree(tmp_path / "a.root", {name: events[name] for name in events if name.startswith("hit_")})
+    labelled = write_tree(
+        tmp_path / "b.root", events | {"label": np.where(np.arange(900) < 30, 8, events["label"])}
+    )
+    warnings = " ".join(
+        bdgcnn.fractions(run, data, output=tmp_path, simulation=labelled, draws=1)["warnings"]
+    )
+    assert "30 events that no channel claims" in warnings and "870 events are both" in warnings
+
+
 def test_a_channel_can_be_absent_or_held_at_zero(run, tmp_path, refusal):
     file = write_tree(tmp_path / "a.root", mock_data(23, (1, 0.5, 0), 3000)[0])
     free = bdgcnn.fractions(run, file, output=tmp_path / "free")["channels"]["hot"]

@@ -195,14 +195,14 @@ def test_the_ood_pvalue_finds_new_events_and_is_nan_for_unscored_ones(run, tmp_p
 def test_recalibration_restores_coverage_and_never_uses_fitted_events(run, training_file, tmp_path, cli):
     # The same ids as the training's, as another simulation would have.
     new = brighter(toy_events(6000, 11), 1.5) | {"run": np.ones(6000, np.uint32)}
-    files, before = [write_tree(tmp_path / "new.root", new), training_file], snapshot(run.folder)
+    files, before = [write_tree(tmp_path / "new.root", new)], snapshot(run.folder)
     status, text = cli(
         "recalibrate", run.folder, *files, "--output", tmp_path / "run", "--set", "data.cut=run == 1"
     )
     fitted = 1500 - run.sample["splits"]["test"]
-    assert status == 0 and f"{fitted:,} events that" in text and snapshot(run.folder) == before
+    assert status == 0 and snapshot(run.folder) == before, text
     again = bdgcnn.load(tmp_path / "run")
-    assert sum(again.sample["splits"].values()) == 7500 - fitted
+    assert sum(again.sample["splits"].values()) == pytest.approx(6000, abs=3)
     assert again.class_priors == run.class_priors and again.temperature > run.temperature
 
     later = write_tree(tmp_path / "later.root", brighter(toy_events(3000, 12), 1.5))
@@ -219,6 +219,43 @@ def test_recalibration_restores_coverage_and_never_uses_fitted_events(run, train
     assert bdgcnn.evaluate(again, training_file, output=tmp_path / "d")["left_out_as_fitted"] >= fitted
     with pytest.raises(bdgcnn.InputError, match="was recalibrated"):
         bdgcnn.join([again], tmp_path / "e")
+    assert bdgcnn.recalibrate(again, output=tmp_path / "f").model_hash == again.model_hash
+    with pytest.raises(bdgcnn.InputError, match="no fair sample"):
+        bdgcnn.evaluate(again, training_file, output=tmp_path / "g", settings=["data.cut=null"])
+
+
+def test_recalibration_refuses_what_is_left_of_fitted_files(run, training_file, new_file, tmp_path, refusal):
+    command, copy = (
+        ("recalibrate", run.folder, "--output", tmp_path / "run"),
+        write_tree(tmp_path / "a.root", toy_events(1500, 1)),
+    )
+    assert "data.cut has changed" in refusal(*command, "--set", "data.cut=energy > 9")
+    for files in ([copy], [new_file, training_file]):
+        assert "was fitted on. Give only new files" in refusal(*command[:2], *files, *command[2:])
+
+
+def test_marginal_sets_keep_a_channel_that_the_calibration_lacks(run, tmp_path):
+    events = toy_events(1500, 13)
+    file = write_tree(tmp_path / "a.root", take(events, events["label"] < 2))
+    again = bdgcnn.recalibrate(run, file, output=tmp_path / "run", settings=["conformal.coverage=marginal"])
+    assert np.all(predicted(again, toy_events(50, 14), tmp_path, priors=MIX)["bdgcnn_inset_hot"])
+    warnings = " ".join(read_metadata(tmp_path / "out" / "in.bdgcnn.root")["warnings"])
+    assert "hot is in every set" in warnings and "hot counts as unknown" in warnings
+    assert not np.any(
+        predicted(again, toy_events(50, 14), tmp_path, "b", priors=MIX | {"hot": 0})["bdgcnn_inset_hot"]
+    )
+
+
+def test_one_network_has_no_mutual_information_to_rank_by(run, new_file, tmp_path, refusal):
+    assert "always 0" in refusal(
+        "predict",
+        run.folder,
+        new_file,
+        "--output",
+        tmp_path,
+        "--draws=1",
+        "--set=ood.score=mutual_information",
+    )
 
 
 def test_the_temperature_is_not_misled_by_another_mix():

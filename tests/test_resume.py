@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import uuid
 from itertools import count
 
 import pytest
@@ -212,7 +213,65 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
         patch.setattr(Classification, "total", spoilt)
         status, text = cli("train", "--config", write_config(tmp_path / "c.yaml", config))
     assert status == 1 and "not finite in epoch 2" in text and "last good state is kept" in text
+    shutil.copytree(tmp_path / "b", tmp_path / "slower")
     assert bdgcnn.train(config).model_hash == bdgcnn.train(whole).model_hash
+    status, text = cli(
+        "train",
+        "--config",
+        tmp_path / "c.yaml",
+        f"--set=output={tmp_path / 'slower'}",
+        "--set=training.learning_rate=1e-3",
+    )
+    assert status == 0 and "epoch 1/" not in text and "epoch 2/" in text
+
+
+def test_files_with_one_uuid_are_told_apart(tmp_path, at_step, refusal):
+    same = uuid.uuid4()
+    files = [
+        str(
+            write_tree(
+                tmp_path / f"{seed}.root",
+                toy_events(200, seed, sizes=[9] * 200),
+                uuid_function=lambda: same,
+                compression=None,
+            )
+        )
+        for seed in (1, 2)
+    ]
+    interrupted(toy_config(files, tmp_path / "run", **SMALL), at_step)
+    swapped = write_config(tmp_path / "c.yaml", toy_config(files[::-1], tmp_path / "run", **SMALL))
+    assert "order" in refusal("train", "--config", swapped)
+
+
+def test_a_run_is_no_warm_start_for_itself_and_tells_of_its_unfinished_successor(
+    run, training_file, new_file, tmp_path, at_step, cli, refusal
+):
+    folder = shutil.copytree(run.folder, tmp_path / "run")
+    command = (
+        "train",
+        "--config",
+        write_config(tmp_path / "c.yaml", toy_config(training_file, folder, **SMALL)),
+        "--overwrite",
+    )
+    assert "is the output itself" in refusal(*command, f"--set=posterior.warm_start={folder}")
+    at_step(STEPS + 2, kill)
+    with pytest.raises(Killed):
+        cli(*command)
+    status, text = cli("predict", folder, new_file, "--output", tmp_path)
+    assert status == 0 and "is unfinished" in text
+
+
+def test_running_out_of_gpu_memory_is_a_message(training_file, tmp_path, at_step, cli):
+    def run_out():
+        raise torch.OutOfMemoryError
+
+    at_step(1, run_out)
+    status, text = cli(
+        "train",
+        "--config",
+        write_config(tmp_path / "c.yaml", toy_config(training_file, tmp_path / "run", **SMALL)),
+    )
+    assert status == 1 and "error: Out of memory" in text
 
 
 def test_tensorboard_shows_each_epoch_once_across_a_restart(training_file, tmp_path, at_step):

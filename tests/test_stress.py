@@ -51,6 +51,52 @@ def test_a_shift_gives_what_a_shifted_file_gives(run, config, tmp_path, no_figur
     )
 
 
+def test_fitted_files_and_their_copies_give_the_test_split_with_its_share_of_cut_events(
+    training_file, config, tmp_path, no_figures
+):
+    changes = {"data__cut": "sum(hit_e) > 200", "data__split": {"test": 0.3}, "training__epochs": 3}
+    run = bdgcnn.train(toy_config(training_file, tmp_path / "run", **changes))
+    copy, options = (
+        write_tree(tmp_path / "a.root", toy_events(1500, 1)),
+        {"output": tmp_path, "overwrite": True},
+    )
+    own, named, copied = (
+        bdgcnn.stress(run, files, config=config, only="shifts", **options)["runs"]["run"]["shifts"]
+        for files in (None, training_file, copy)
+    )
+    assert own == named == copied and own[GAIN][0]["channels"]["hot"]["fraction_shift"]
+    loosened = [
+        bdgcnn.evaluate(run, file, settings=["data.cut=null"], **options)["events"]
+        for file in (training_file, copy)
+    ]
+    assert loosened[0] == loosened[1] == pytest.approx(0.3 * 1500, rel=0.15)
+
+
+def test_a_channel_at_zero_is_free_in_the_fit_and_too_few_events_are_told(
+    run, new_file, config, tmp_path, no_figures
+):
+    def study(*settings, **options):
+        options |= {
+            "output": tmp_path,
+            "overwrite": True,
+            "config": config,
+            "only": "shifts",
+            "settings": settings,
+        }
+        return bdgcnn.stress(run, new_file, **options)["runs"]["toy"]
+
+    brighter, mix = (
+        "stress.shifts={up: {strengths: 1.5, set: {hit_e: hit_e * strength}}}",
+        {"narrow": 1, "wide": 1, "hot": 0},
+    )
+    assert study(brighter, priors=mix)["shifts"]["up"][0]["channels"]["hot"]["fraction_shift"] > 0.1
+    assert "fraction" not in study(brighter, priors=mix, without=["hot"])["nominal"]["channels"]["hot"]
+    assert (
+        "No fractions are fitted, since hot has only"
+        in study("data.cut=label < 2 || event < 9")["warnings"][-1]
+    )
+
+
 def test_several_runs_with_priors_refits_and_a_page(run, training_file, config, tmp_path):
     point = bdgcnn.train(
         toy_config(training_file, tmp_path / "point", posterior={"method": "point"}, training__epochs=2)

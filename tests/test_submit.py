@@ -26,7 +26,8 @@ from toy import (
 
 import bdgcnn
 from bdgcnn.cluster import units
-from bdgcnn.training.checkpoint import Checkpoint
+from bdgcnn.data.sources import find_sources
+from bdgcnn.training.checkpoint import Checkpoint, inputs_of
 
 ODD = "a b'c\"d $HOME `touch x` %j #;τ"
 ODDER = f"{ODD} $(touch x) \\ \n#SBATCH -x"
@@ -177,12 +178,36 @@ def test_members_then_join_equal_one_job(config, write, play, cli, no_figures):
 
     assert not (write("slurm", *command, "--overwrite") / "train.sh").exists()
     play(second / "join.sh")
+    (Path(ODDER) / "metrics.json").unlink()
+    assert "1 of 3" in cli("submit", "slurm", "--list-missing", *command)[1]
+    play(second / "join.sh")
+    assert play(second / "join.sh") is None
+    (second / "join.sh").touch()
+    assert subprocess.run([second / "join.sh"], capture_output=True).stdout.count(b"already finished") == 0
     assert bdgcnn.load(ODDER).model_hash == whole.model_hash
     assert cli("submit", "slurm", *command) == (0, "0 of 3 output(s) missing.\n")
     assert "0 of 3" in cli("submit", "slurm", "--list-missing", *command, "--overwrite")[1]
     again = write("slurm", *command, "--overwrite")
     assert "--array=1-2\n" in (again / "train.sh").read_text()
     assert play(again / "join.sh")[-1] == "--overwrite"
+
+
+def test_a_run_whose_warm_start_has_changed_is_not_finished(config, cli, refusal, no_figures):
+    bdgcnn.train(bdgcnn.load_config(config, ["output=base"]))
+    bdgcnn.train(bdgcnn.load_config(config, ["posterior.warm_start=base"]))
+    command = (
+        "submit",
+        "slurm",
+        "--dry-run",
+        "--",
+        "train",
+        "--config",
+        config,
+        "--set=posterior.warm_start=base",
+    )
+    assert "0 of 1" in cli(*command)[1]
+    bdgcnn.train(bdgcnn.load_config(config, ["output=base", "seed=2"]), overwrite=True)
+    assert "another warm start" in refusal(*command)
 
 
 def test_another_jobs_run_does_not_pass_for_this_ones(config, run, write, programs):
@@ -357,11 +382,21 @@ def test_a_token_reaches_the_job_and_no_other_user(secret_url, config, write, pl
     assert not any((path.stat().st_mode | path.parent.stat().st_mode) & 0o077 for path in holders)
 
 
-def test_unfinished_training_is_missing(config, run, cli, refusal):
+def test_unfinished_training_is_missing(config, run, new_file, cli, refusal):
     shutil.copytree(run.folder, "out")
     command = ["--list-missing", "--", "train", "--config", config, "--set", "training.epochs=6"]
     assert "0 of 1" in cli("submit", "slurm", *command)[1]
-    Checkpoint(Path("out"), run.config, overwrite=False).save(1, {})
+    checkpoint, sources = (
+        Checkpoint(Path("out"), run.config, overwrite=False),
+        find_sources(run.config.data.files),
+    )
+    checkpoint.check_inputs(
+        inputs_of(sources, [file["version"] for file in run.sample["files"]], None) | {"events": ""}
+    )
+    checkpoint.save(1, {})
+    assert "has been added" in refusal(
+        "submit", "slurm", *command, "--set", f"data.files=[{sources[0]}, {new_file}]"
+    )
     assert "seed was 1 and is 5" in refusal("submit", "slurm", *command, "--set", "seed=5")
     assert "1 of 1" in cli("submit", "slurm", *command)[1]
     assert "without --members" in refusal("submit", "slurm", "--members", *command)
@@ -403,6 +438,9 @@ TRAIN, PREDICT = "-- train --config c.yaml", "-- predict RUN FILE --output out"
         (f"slurm {TRAIN} --set output=RUN --set training.epochs=6 --set data.files=FILE", "other files"),
         (f"slurm {TRAIN} --set training.device=cuda", "--gpus 1"),
         (f"slurm --gpus 1 {TRAIN} --set training.device=cpu", "idle"),
+        (f"slurm --gpus 2 {TRAIN} --set training.device=cuda:0", "Write cuda"),
+        (f"slurm {TRAIN} --set model.priors.nope.scale=1", "no layer is called"),
+        ("slurm -- export RUN --output m.txt", "ends in .onnx"),
         (f"slurm --members {TRAIN} --set posterior.member=1", "--members needs"),
         (f"slurm --shards 2 {TRAIN}", "--shards is for predict"),
         (f"slurm --gpus 2 --processes 3 {TRAIN}", "one process"),
@@ -429,7 +467,7 @@ TRAIN, PREDICT = "-- train --config c.yaml", "-- predict RUN FILE --output out"
         ("condor -- evaluate RUN --output out --priors nothing.yaml", "nothing.yaml"),
         ("condor -- fractions RUN FILE --output out --simulation nothing.root", "There is no file"),
         ("condor -- stress RUN --output out --config nothing.yaml", "Cannot read the config"),
-        ("condor -- select RUN FILE --count 3 --output c.yaml", "exists"),
+        ("condor -- select RUN FILE --count 3 --output FILE", "exists"),
         ("condor --list-missing -- evaluate RUN --output out", "--list-missing is for"),
         (f"condor -- submit slurm {TRAIN}", "cannot run submit"),
     ],

@@ -1,10 +1,12 @@
 import json
 import re
 import shutil
+import signal
 
 import numpy as np
 import pytest
 import torch
+from ranks import free_port
 from scipy.special import softmax
 from toy import (
     assert_same,
@@ -346,3 +348,40 @@ def test_a_training_step_never_waits_for_the_gpu(run):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_it_resumes_runs_under_nccl_and_serves_every_command(
+    training_file, new_file, tmp_path, monkeypatch
+):
+    whole, parts, ranked = (
+        toy_config(training_file, tmp_path / name, training__device="cuda") for name in "abc"
+    )
+    run = bdgcnn.train(whole)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        step = Trainer.step
+        patch.setattr(
+            Trainer,
+            "step",
+            lambda *given: (given[-1] == 17 and signal.raise_signal(signal.SIGINT), step(*given))[1],
+        )
+        bdgcnn.train(parts)
+    assert bdgcnn.train(parts).model_hash == run.model_hash
+    for name, value in {
+        "RANK": 0,
+        "WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    assert bdgcnn.train(ranked).model_hash == run.model_hash
+
+    on_cpu = bdgcnn.load(run.folder, "cpu")
+    scores = [
+        predicted(one, toy_events(200, 2), tmp_path / name)["bdgcnn_ood_score"]
+        for one, name in ((run, "gpu"), (on_cpu, "cpu"))
+    ]
+    assert np.median(np.abs(scores[0] - scores[1])) < 1e-3
+    assert bdgcnn.select(run, new_file, count=5, output=tmp_path / "best.root").exists()
+    (study,) = bdgcnn.stress(run, output=tmp_path / "stress")["runs"].values()
+    assert study["refits"]["changes"][1]["probability_shift"] > 0

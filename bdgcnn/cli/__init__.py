@@ -15,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     # Spinning OpenMP threads make torch tens of times slower whenever another job shares a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # NumPy's spin likewise, and its matrices here are too small to gain from threads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from bdgcnn.progress import log_to_console
 
     log_to_console()
@@ -24,7 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, JobError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        # By name, since torch's is not imported here.
+        if not type(error).__name__.endswith("MemoryError"):
+            raise
         print(
             "error: Out of memory. Lower points.max or training.batch_size, or ask for more.", file=sys.stderr
         )

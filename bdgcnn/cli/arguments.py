@@ -25,6 +25,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "P",
         "help": "the mix of channels to assume: pdg, a mapping such as '{a: 0.7, b: 0.3}', or a file",
     },
+    "--without": {
+        "metavar": "CHANNEL",
+        "nargs": "+",
+        "action": "extend",
+        "default": [],
+        "help": "the fit holds these at zero",
+    },
     "--device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "--set": {
         "metavar": "KEY=VALUE",
@@ -74,16 +81,15 @@ def make_parser() -> argparse.ArgumentParser:
     inspect("--starter-config", metavar="C.yaml", help="write a draft config here")
 
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    fractions = add(commands.fractions, "run", "files", "--output", "--draws", *_WRITING)
+    fractions = add(commands.fractions, "run", "files", "--output", "--draws", "--without", *_WRITING)
     fractions(
         "--simulation",
         metavar="FILE",
         **several,
         help="labelled files for the templates (default: the run's)",
     )
-    fractions("--without", metavar="CHANNEL", **several, default=[], help="hold these channels at zero")
 
-    stress = add(commands.stress, "run", *_SCORING, "--priors")
+    stress = add(commands.stress, "run", *_SCORING, "--priors", "--without")
     stress("files", metavar="FILE", nargs="*", help="labelled files (default: the run's test split)")
     stress("--also", metavar="RUN", **several, default=[], help="further runs to put through the same")
     stress("--config", metavar="C.yaml", help="take the section `stress` from this config, not the run's")

@@ -54,7 +54,7 @@ def fractions(arguments: Namespace) -> None:
 
 def stress(arguments: Namespace) -> None:
     """show the quality under shifted inputs and changed assumptions"""
-    options = _options(arguments, "draws", "alpha", "priors", "config", "only")
+    options = _options(arguments, "draws", "alpha", "priors", "config", "only", "without")
     bdgcnn.stress(_run(arguments), arguments.files or None, also=_runs(arguments.also, arguments), **options)
 
 

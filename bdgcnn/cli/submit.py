@@ -123,6 +123,8 @@ def _check_device(device: str, arguments: argparse.Namespace) -> None:
         raise InputError(f"There is no device {device!r}. Use auto, cpu or cuda.")
     if device == "cpu" and arguments.gpus:
         raise InputError("The device is cpu, so the job's GPUs would be idle. Use auto, or leave out --gpus.")
+    if ":" in device and arguments.gpus and (arguments.gpus > 1 or device != "cuda:0"):
+        raise InputError(f"The device is {device}, but the scheduler chooses the job's GPUs. Write cuda.")
     # A directive can ask for a GPU in the site's own way.
     if device.startswith("cuda") and not (arguments.gpus or arguments.directives or arguments.list_missing):
         raise InputError(f"The device is {device}, but the job asks for no GPU. Add --gpus 1.")

@@ -5,8 +5,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from bdgcnn.cluster.checks import checked_uuids
+import torch
+
+from bdgcnn.cluster.checks import checked_versions
 from bdgcnn.cluster.work import JOB, TASK, WORDS, Step, Work, frozen_words, shell_lines, without
 from bdgcnn.config import Config, dump_config
 from bdgcnn.data.sources import Source, find_sources
@@ -15,8 +18,8 @@ from bdgcnn.outputs import check_free, check_writable, local_path
 from bdgcnn.run import load
 from bdgcnn.run.folder import CHECKPOINT
 from bdgcnn.training.calibration import OWNED
-from bdgcnn.training.checkpoint import Checkpoint, changed_settings, settings_of
-from bdgcnn.training.journal import check_tensorboard
+from bdgcnn.training.checkpoint import Checkpoint, changed_settings, inputs_of, settings_of
+from bdgcnn.training.start import starting_members
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,19 @@ class Training:
 
     config: Config
     sources: Sequence[Source]
-    uuids: Sequence[str]
+    inputs: dict[str, Any]
     words: Sequence[str]
     overwrite: bool
     only_listing: bool
 
     @classmethod
     def checked(cls, config: Config, words: Sequence[str], overwrite: bool, only_listing: bool) -> "Training":
-        check_tensorboard(config)
-        sources = find_sources(config.data.files)
-        if config.posterior.warm_start:
-            load(config.posterior.warm_start, "cpu")
-        return cls(
-            config, sources, checked_uuids(sources, config, labelled=True), words, overwrite, only_listing
+        sources, (_, warm_start) = (
+            find_sources(config.data.files),
+            starting_members(config, torch.device("cpu")),
         )
+        inputs = inputs_of(sources, checked_versions(sources, config, labelled=True), warm_start)
+        return cls(config, sources, inputs, words, overwrite, only_listing)
 
     @property
     def output(self) -> Path:
@@ -61,7 +63,8 @@ class Training:
         # Beside the run, so that they and `join` share one cache.
         stem = f"{self.output}_member_"
         folders = {number: Path(f"{stem}{number}") for number in range(1, spec.members + 1)}
-        if self._is_done(self.output, None):
+        # `join` may have been stopped before its report.
+        if self._is_done(self.output, None) and (self.output / "metrics.json").exists():
             return Work([], len(folders) + 1, [])
         numbers = [number for number, folder in folders.items() if not self._is_done(folder, number)]
         # --set reads YAML, so the path has quotes of its own inside the shell's.
@@ -102,7 +105,7 @@ class Training:
         config = self.config.replace(posterior=self.config.posterior.replace(member=member))
         if (folder / CHECKPOINT).exists():
             if not self.overwrite:
-                Checkpoint(folder, config, overwrite=False)  # it refuses a changed config
+                Checkpoint(folder, config, overwrite=False).check_inputs(self.inputs)  # refuses any change
         elif not (folder / "run.json").exists():
             check_free([folder / name for name in OWNED], self.overwrite)
         elif not self.overwrite:
@@ -123,10 +126,12 @@ class Training:
 
     def _changes(self, folder: Path, config: Config) -> list[str]:
         run = load(folder, "cpu")
-        theirs = [(file["uuid"], file["channel"]) for file in run.sample["files"]]
-        ours = [(uuid, source.channel) for uuid, source in zip(self.uuids, self.sources, strict=True)]
+        theirs = [f"{file.get('version')} {file['channel']}" for file in run.sample["files"]]
         changes = changed_settings(settings_of(run.config), settings_of(config))
-        return changes + ["it was trained on other files"] * (theirs != ours)
+        changes += ["it was trained on other files"] * (theirs != [key for key, _ in self.inputs["files"]])
+        return changes + ["it had another warm start"] * (
+            run.sample.get("warm_start") != self.inputs["warm_start"]
+        )
 
 
 def _yaml(value: object) -> str:

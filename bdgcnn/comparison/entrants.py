@@ -14,6 +14,7 @@ from bdgcnn.errors import InputError
 from bdgcnn.nn import kl_divergence, mean_weights
 from bdgcnn.progress import log
 from bdgcnn.run import Run
+from bdgcnn.run.copies import knowing_copies
 from bdgcnn.run.network import named_layers
 from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.performance import Scoreboard
@@ -32,7 +33,7 @@ class Entrant:
         self.run, self.scorer = run, Scorer(run, draws, alpha, config)
         self.board = Scoreboard(self.scorer.conformal, alpha, self.scorer.draws, observers=0)
         rows, hashes, seconds = [np.zeros(0, _ROW)], [np.zeros(0, np.uint64)], 0.0
-        ranges = run.inputs.range_check(sources)
+        ranges, run = run.inputs.range_check(sources), knowing_copies(run, sources, config)
         for chunk in read_chunks(sources, config, "comparing", labelled=True):
             chosen = np.flatnonzero(chunk.sample.is_usable & ~run.was_fitted_on(chunk, config))
             started = time.perf_counter()

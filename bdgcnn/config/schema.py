@@ -277,6 +277,14 @@ class Config(Section):
         return observers[:, self.data.observers.index(conformal.observer)] if conformal.observer else None
 
     @model_validator(mode="after")
+    def _ood_score_can_vary(self) -> Self:
+        spec = self.posterior
+        is_one_network = spec.draws == 1 or (spec.method == "point" and (spec.members == 1 or spec.member))
+        if self.ood.score == "mutual_information" and is_one_network:
+            raise ValueError("ood.score: with one network the mutual information is always 0. Use distance.")
+        return self
+
+    @model_validator(mode="after")
     def _bins_are_in_an_observer(self) -> Self:
         if self.conformal.observer and self.conformal.observer not in self.data.observers:
             raise ValueError(f"conformal.observer: add {self.conformal.observer!r} to data.observers too.")

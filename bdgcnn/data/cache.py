@@ -29,6 +29,7 @@ class Cached(NamedTuple):
     sample: Sample
     tally: Tally
     uuids: list[str]
+    versions: list[str]
 
 
 def _identity(tree: Tree) -> str:
@@ -37,12 +38,13 @@ def _identity(tree: Tree) -> str:
 
 def cached_sample(config: Config, sources: Sequence[Source]) -> Cached:
     """The usable rows of all sources, in their order. Every file is checked before any is read."""
-    identities, uuids = [], []
+    identities, uuids, versions = [], [], []
     for source in sources:
         with open_tree(source, config.data.tree) as tree:
             Reader(tree, config, labelled=True)
             identities.append(_identity(tree))
             uuids.append(tree.uuid)
+            versions.append(tree.version)
     root = local_path(config.data.cache or local_path(config.output).absolute().parent / ".bdgcnn-cache")
     folder = root / _key(config, sources, identities)
     if folder.exists():
@@ -55,7 +57,7 @@ def cached_sample(config: Config, sources: Sequence[Source]) -> Cached:
         log.info("Preprocessing %d file(s) into %s", len(sources), folder)
         with shared_folder(folder) as stage:
             _build(config, sources, identities, stage)
-    return Cached(*_open(config, folder), uuids)
+    return Cached(*_open(config, folder), uuids, versions)
 
 
 def _key(config: Config, sources: Sequence[Source], identities: Sequence[str]) -> str:

@@ -8,6 +8,8 @@ from bdgcnn.config.schema import Split
 from bdgcnn.hashing import hash_columns, mix
 
 SPLITS = ("train", "validation", "calibration", "test")
+# Tiny clouds can be equal by chance. Two samples that share more than this have common events.
+CHANCE_OVERLAP = 0.01
 DIGEST_RANGE = 2**48  # exact in any JSON reader
 
 
@@ -64,9 +66,8 @@ class FittedEvents:
 
     @classmethod
     def of(
-        cls, content_hashes: np.ndarray, event_hashes: np.ndarray, earlier: "FittedEvents | None" = None
+        cls, content_hashes: np.ndarray, event_hashes: np.ndarray, inherited: np.ndarray
     ) -> "FittedEvents":
-        inherited = np.union1d(earlier.by_content, earlier.inherited) if earlier else content_hashes[:0]
         own = (content_hashes, content_hashes ^ mix(event_hashes), event_hashes)
         return cls(*map(np.unique, (*own, inherited)))
 

@@ -61,7 +61,7 @@ class RootFile:
             raise OSError(f"it is truncated, with {size:,} of its {self._file.file.fEND:,} bytes")
         #: The UUID survives copying. The identity changes with the content, unless the times are forged.
         self.uuid = str(self._file.file.uuid)
-        self.identity = f"{self.uuid} {size} {stamp}"
+        self.size, self.identity = size, f"{self.uuid} {size} {stamp}"
         classes = self._file.classnames(cycle=False)
         self.tree_names = [name for name, kind in classes.items() if kind in TREE_CLASSES]
 
@@ -94,6 +94,8 @@ class Tree:
         self.source, self.name, self._tree = file.source, name, tree
         self.uuid, self.identity, self.last_touched = file.uuid, file.identity, file.last_touched
         self.entries = int(tree.num_entries)
+        #: Unlike `identity`, it stays when the file is copied. Unlike the UUID, it changes with an update.
+        self.version = f"{self.uuid} {file.size} {self.entries}"
         self.is_rntuple = not isinstance(tree, uproot.TTree)
         self._by_path = dict(tree.iteritems(recursive=True))
         self._paths_by_name = defaultdict(list)

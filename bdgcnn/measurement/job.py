@@ -51,7 +51,7 @@ def fractions(
     config, names = with_settings(run.config, settings).replace(conformal={}), run.channels.names
     check_writable(folder)
     check_free([folder / name for name in FILES], overwrite)
-    fitted, sources = _fitted_channels(names, without), given_sources(files)
+    fitted, sources = fitted_channels(names, without), given_sources(files)
     weight = _data_weight(sources, config)
     simulated_sources = _simulation_sources(simulation, run, config)
     scorer = Scorer(run, draws, config=config, sets=False)
@@ -86,6 +86,7 @@ def fractions(
             "data_weight": weight,
             "cut": config.data.cut,
             "counts": data.tally.as_dict(),
+            "simulation_counts": simulated.tally.as_dict(),
             "warnings": scorer.warnings + notes,
             "files": [*map(str, sources)],
             "simulation_files": [*map(str, simulated_sources)],
@@ -110,7 +111,7 @@ def fractions(
     return json.loads(text)
 
 
-def _fitted_channels(names: Sequence[str], without: Sequence[str]) -> np.ndarray:
+def fitted_channels(names: Sequence[str], without: Sequence[str]) -> np.ndarray:
     without = [without] if isinstance(without, str) else without
     for name in (name for name in without if name not in names):
         hint = suggestion(name, names) or f" They are {', '.join(names)}."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bdgcnn.config.schema import Posterior as Settings
-from bdgcnn.errors import JobError
+from bdgcnn.errors import Diverged
 from bdgcnn.nn.weights import mean_weights, standard_noise
 from bdgcnn.posterior.point import Point
 from bdgcnn.posterior.problem import Problem
@@ -45,7 +45,7 @@ class Swag(Point):
             self.deviations[seen * spec.rank // (spec.epochs * problem.events) :] = moved
         mean = total / steps
         if not mean.isfinite().all():
-            raise JobError("SWAG's iterates diverged. Lower posterior.swag.learning_rate.")
+            raise Diverged("SWAG's iterates diverged. Lower posterior.swag.learning_rate.")
         iterate.copy_(start + mean)
         self.deviations -= mean
         self.std.copy_((squares / steps - mean.square()).clamp(min=0).sqrt())

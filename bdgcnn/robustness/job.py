@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from bdgcnn.comparison.job import run_names
@@ -16,6 +17,7 @@ from bdgcnn.data.sources import Files
 from bdgcnn.data.streams import check_files
 from bdgcnn.errors import InputError
 from bdgcnn.evaluation import HeldOut
+from bdgcnn.measurement.job import fitted_channels
 from bdgcnn.outputs import check_free, check_writable, local_path, staged_folder, to_json
 from bdgcnn.plots import stress as plots
 from bdgcnn.progress import log
@@ -39,6 +41,7 @@ def stress(
     also: Sequence[Run | str | Path] = (),
     config: str | Path | None = None,
     only: str | None = None,
+    without: Sequence[str] = (),
     draws: int | None = None,
     alpha: float | None = None,
     priors: GivenPriors | None = None,
@@ -51,6 +54,7 @@ def stress(
         also: further runs, put through the same.
         config: a config whose `stress` section replaces the run's.
         only: "shifts" or "refits".
+        without: channels that the fits hold at zero.
     """
     runs, folder = [one if isinstance(one, Run) else load(one) for one in (run, *also)], local_path(output)
     named = dict(zip(run_names(runs), runs, strict=True))
@@ -69,11 +73,16 @@ def stress(
     plans = {}
     for name, one in named.items():
         own = with_settings(one.config.replace(stress=spec), settings)
-        held_out = HeldOut(one, files, own)
+        held_out = HeldOut(one, files, own, counts_lost_rows=True)
         for shifted, *_ in shifts.values():
             list(check_files(held_out.sources, own, labelled=True, shift=shifted))
         dataset = None if only == "shifts" else _training_events(one, own, folder)
-        plans[name] = Scorer(one, draws, alpha, own, priors), held_out, dataset
+        plans[name] = (
+            Scorer(one, draws, alpha, own, priors),
+            held_out,
+            dataset,
+            fitted_channels(one.channels.names, without),
+        )
     results = {name: _study(*plan, shifts) for name, plan in plans.items()}
     text = to_json({"stress": spec.model_dump(), "runs": results, "package_version": __version__})
     _write(text, runs[0].config, folder, overwrite)
@@ -92,9 +101,16 @@ def _training_events(run: Run, config: Config, folder: Path) -> Dataset:
 
 
 def _study(
-    scorer: Scorer, held_out: HeldOut, dataset: Dataset | None, shifts: dict[str, list[Shifted]]
+    scorer: Scorer,
+    held_out: HeldOut,
+    dataset: Dataset | None,
+    free: np.ndarray,
+    shifts: dict[str, list[Shifted]],
 ) -> dict[str, Any]:
-    study, results = ShiftStudy(scorer, held_out), {}
+    study, results = ShiftStudy(scorer, held_out, free), {}
+    notes = study.warnings if shifts else []
+    for note in notes:
+        log.warning("%s: %s", scorer.run.folder, note)
     for name, steps in shifts.items():
         log.info("%s: shifting %s", scorer.run.folder, name)
         results[name] = study.results(steps)
@@ -108,7 +124,7 @@ def _study(
         "class_priors": scorer.priors.shares,
         "files": [*map(str, held_out.sources)],
         "left_out_as_fitted": held_out.left_out,
-        "warnings": scorer.warnings,
+        "warnings": scorer.warnings + notes,
         "model_hash": scorer.run.model_hash,
     }
 

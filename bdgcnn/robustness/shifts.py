@@ -11,7 +11,7 @@ from bdgcnn.data.shifts import Shifted
 from bdgcnn.data.streams import read_chunks
 from bdgcnn.errors import InputError
 from bdgcnn.evaluation import HeldOut
-from bdgcnn.measurement.samples import SimulationBuilder
+from bdgcnn.measurement.samples import cells_of, fates_of
 from bdgcnn.report.metrics import estimates
 from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.fractions import FractionFit
@@ -21,47 +21,66 @@ from bdgcnn.stats.templates import FEWEST_SIMULATED_EVENTS_IN_A_BIN, TIERS, Coun
 
 @dataclass(frozen=True)
 class _Outcome:
-    """`scored` has one flag for each of the study's events."""
+    """`scored` has a flag for each of the study's events, and `cells` a column for each that is set."""
 
     board: Scoreboard
-    simulation: Simulation
+    cells: np.ndarray
     scored: np.ndarray
 
 
 class ShiftStudy:
     """The stored events make the templates, and the same events, shifted, stand for the data.
 
-    So a fit without a shift returns the truth exactly, and any change is the shift's doing.
-    With priors, the events are weighted to that mix.
+    So what a fit gains over that to the stored events is the shift's doing. With priors, the events are
+    weighted to that mix, except in the templates. `free` are the channels that may be fitted.
     """
 
-    def __init__(self, scorer: Scorer, held_out: HeldOut) -> None:
+    def __init__(self, scorer: Scorer, held_out: HeldOut, free: np.ndarray) -> None:
         self.scorer, self.sources, self.names = scorer, held_out.sources, scorer.run.channels.names
-        masks, rows = [np.zeros(0, bool)], []
+        masks, parts = [np.zeros(0, bool)], []
         for chunk, wanted in held_out.chunks("reading"):
-            own = chunk.sample.rows
-            masks.append(wanted & (own["channel"] >= 0) & np.isfinite(own["weight"]))
-            rows.append(
-                (own["channel"][masks[-1]], own["weight"][masks[-1]], chunk.sample.is_scored[masks[-1]])
-            )
+            rows = chunk.sample.rows
+            masks.append(mask := wanted & (rows["channel"] >= 0) & np.isfinite(rows["weight"]))
+            parts.append((rows["channel"][mask], rows["weight"][mask], chunk.sample.is_scored[mask]))
         self._wanted = np.concatenate(masks)
-        if not sum(weights[scored].sum() for _, weights, scored in rows) > 0:
+        if not sum(weights[scored].sum() for _, weights, scored in parts) > 0:
             raise InputError(
                 f"No event that {scorer.run.folder} was not fitted on is left. Name other files."
             )
-        self._channels, self._weights, scored = (np.concatenate(part) for part in zip(*rows, strict=True))
-        if scorer.mix is not None:
-            self._weights = self._weights * self._factors(scored)[self._channels]
+        self._channels, weights, scored = (np.concatenate(part) for part in zip(*parts, strict=True))
+        self._weights = weights if scorer.mix is None else self._weighted_to(scorer.mix, weights, scored)
         self._nominal = self._score(None)
+        fates = fates_of(self._channels, weights, scored, len(self.names))
+        self._templates = Simulation(self._nominal.cells, self._channels[scored], weights[scored], fates)
+        self._fitted = free[self._templates.totals[free] > 0]
+        self._why_no_fit = self._fit_obstacle()
 
-    def _factors(self, scored: np.ndarray) -> np.ndarray:
-        assert self.scorer.mix is not None
-        sums = np.bincount(self._channels[scored], self._weights[scored], len(self.names))
-        for channel in np.flatnonzero((self.scorer.mix > 0) & ~(sums > 0)):
+    def _weighted_to(self, mix: np.ndarray, weights: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        sums = np.bincount(self._channels[scored], weights[scored], len(mix))
+        for channel in np.flatnonzero((mix > 0) & ~(sums > 0)):
             raise InputError(
                 f"--priors gives {self.names[channel]} a share, but these files have none of it."
             )
-        return np.divide(self.scorer.mix, sums, out=np.zeros(len(sums)), where=sums > 0)
+        return weights * np.divide(mix, sums, out=np.zeros(len(sums)), where=sums > 0)[self._channels]
+
+    def _fit_obstacle(self) -> str:
+        counts = self._templates.effective_counts
+        for channel in self._fitted[counts[self._fitted] < FEWEST_SIMULATED_EVENTS_IN_A_BIN]:
+            return f"{self.names[channel]} has only {counts[channel]:.0f} effective events"
+        if len(self._fitted) < 2 or not self._fit_to(self._nominal).can_tell_channels_apart:
+            return "these events do not tell two or more channels apart"
+        return ""
+
+    @property
+    def warnings(self) -> list[str]:
+        if self._why_no_fit:
+            return [f"No fractions are fitted, since {self._why_no_fit}. Give more files, or use --without."]
+        absent = [
+            name for name, total in zip(self.names, self._templates.totals, strict=True) if not total > 0
+        ]
+        return [f"The fits leave out {', '.join(absent)}, of which these files have no events."] * bool(
+            absent
+        )
 
     def samples(self, shift: Shifted | None) -> Iterator[Sample]:
         """The study's events, with its channels and weights whatever the shift does to those."""
@@ -74,18 +93,14 @@ class ShiftStudy:
             yield sample
 
     def _score(self, shift: Shifted | None) -> _Outcome:
-        scorer, flags = self.scorer, []
-        board, builder = (
-            Scoreboard(scorer.conformal, scorer.alpha, scorer.draws, 0),
-            SimulationBuilder(scorer),
-        )
+        scorer, flags, cells = self.scorer, [], [np.zeros((1 + self.scorer.draws, 0), np.int16)]
+        board = Scoreboard(scorer.conformal, scorer.alpha, scorer.draws, observers=0)
         for sample in self.samples(shift):
-            builder.count_fates(sample)
             flags.append(sample.is_scored)
             for scored in scorer.score(sample, np.flatnonzero(sample.is_scored)):
                 board.add(scored.predictions, scored.pvalues, scored.batch.rows)
-                builder.add(scored)
-        return _Outcome(board, builder.simulation(), np.concatenate(flags))
+                cells.append(cells_of(scored))
+        return _Outcome(board, np.concatenate(cells, axis=1), np.concatenate(flags))
 
     def results(self, shifts: Iterable[Shifted]) -> list[dict[str, Any]]:
         return [{"strength": shift.strength, **self._describe(self._score(shift))} for shift in shifts]
@@ -101,7 +116,7 @@ class ShiftStudy:
             name: {"coverage": own.coverage.value, "coverage_error": own.coverage.error}
             for name, own in zip(self.names, result.channels, strict=True)
         }
-        for name, fitted in self._fractions(outcome):
+        for name, fitted in () if self._why_no_fit else self._fractions(outcome):
             channels[name] |= fitted
         return {
             "events": result.events,
@@ -110,29 +125,21 @@ class ShiftStudy:
             "channels": channels,
         }
 
+    def _fit_to(self, outcome: _Outcome) -> FractionFit:
+        data = Counts.of(outcome.cells, self._weights[outcome.scored], len(self.names) * TIERS)
+        return FractionFit(self._templates, data, self._fitted)
+
     def _fractions(self, outcome: _Outcome) -> Iterator[tuple[str, dict[str, float]]]:
-        """Nothing, if the events are too few for a fit."""
-        stored = self._nominal.simulation
-        fitted = np.flatnonzero(stored.totals > 0)
-
-        def fit_to(events: Simulation) -> FractionFit:
-            return FractionFit(
-                stored, Counts.of(events.cells, events.weights, len(self.names) * TIERS), fitted
-            )
-
-        nominal, shifted = fit_to(stored), fit_to(outcome.simulation)
-        too_few = stored.effective_counts[fitted].min() < FEWEST_SIMULATED_EVENTS_IN_A_BIN
-        if too_few or not nominal.can_tell_channels_apart:
-            return
+        nominal, shifted = self._fit_to(self._nominal), self._fit_to(outcome)
         # Only the events that change bins, or are lost or gained, make the shift uncertain.
-        moves = np.zeros((len(self._weights), len(fitted)))
+        moves = np.zeros((len(self._weights), len(self._fitted)))
         for sign, own in ((1, outcome), (-1, self._nominal)):
-            moves[own.scored] += sign * nominal.response.T[nominal.bin_of_cell[own.simulation.cells[0]]]
+            moves[own.scored] += sign * nominal.response.T[nominal.bin_of_cell[own.cells[0]]]
         errors = np.linalg.norm(moves * self._weights[:, None], axis=0)
-        for channel, fraction, true, error in zip(
-            fitted, shifted.fractions, nominal.fractions, errors, strict=True
+        for channel, fraction, before, error in zip(
+            self._fitted, shifted.fractions, nominal.fractions, errors, strict=True
         ):
             yield (
                 self.names[channel],
-                {"fraction": fraction, "fraction_shift": fraction - true, "fraction_shift_error": error},
+                {"fraction": fraction, "fraction_shift": fraction - before, "fraction_shift_error": error},
             )

@@ -17,6 +17,7 @@ from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.splits import FittedEvents
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path, to_json
+from bdgcnn.progress import log
 from bdgcnn.run.inputs import Inputs
 from bdgcnn.run.members import Member
 from bdgcnn.run.network import layer_priors, pick_device
@@ -143,6 +144,10 @@ def load(run: str | Path, device: str = "auto") -> Run:
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"The run {folder} is damaged or was edited ({error}). Copy it again.") from None
 
+    if os.path.lexists(folder / CHECKPOINT):
+        log.warning(
+            "A training into %s is unfinished. This is the model that was last saved whole there.", folder
+        )
     config = validate(description["config"], str(folder / "run.json"))
     state, members = safetensors.torch.load(model), []
     for number, stored in enumerate(description["members"], 1):

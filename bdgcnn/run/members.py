@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bdgcnn.config import Config
-from bdgcnn.errors import JobError
+from bdgcnn.errors import Diverged
 from bdgcnn.nn import BayesianDGCNN, Clouds
 from bdgcnn.posterior import Posterior, make_posterior
 from bdgcnn.run.network import build_network, torch_settings
@@ -100,5 +100,5 @@ class Draws:
                 embeddings[index] = torch.cat([hidden, means.to(member.device)], dim=1)
             logits[places] = own.cpu().numpy() / member.temperature
         if not np.isfinite(logits).all():
-            raise JobError("The network's output is not finite: its training diverged.")
+            raise Diverged("The network's output is not finite: its training diverged.")
         return logits, embeddings

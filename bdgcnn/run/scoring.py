@@ -54,6 +54,8 @@ class Scorer:
             self.factors = self.mix / [*run.class_priors.values()]
         self.networks = Draws(run.members, self.draws)
         self.conformal = self._calibrate()
+        if self.config.ood.score == "mutual_information" and not self.networks.vary:
+            raise InputError("ood.score: with one network the mutual information is always 0. Use distance.")
         self.warnings = [*(self._warnings_about_sets() if sets else ()), *self._warnings()]
         for warning in self.warnings:
             log.warning("%s", warning)
@@ -81,6 +83,9 @@ class Scorer:
                 f"{self.conformal.groups[index][channel].count:.0f} effective calibration events, and "
                 f"alpha = {self.alpha:g} needs {math.ceil(1 / self.alpha - 1)}."
             )
+        unseen = ~np.isin(np.arange(len(names)), self.run.calibration.channels)
+        for channel in np.flatnonzero(unseen & (self.mix is None or self.mix > 0)):
+            yield f"With no calibration events, {names[channel]} counts as unknown in bdgcnn_ood_pvalue."
 
     def _warnings(self) -> Iterator[str]:
         if unused := len(self.run.members) - self.networks.members_used:

@@ -28,6 +28,7 @@ class Run:
         class_priors: each channel's share of the training weight, which the probabilities assume.
         sample: how many events each split had, and what became of the others.
         model_hash: covers everything that decides a prediction.
+        copies: the UUIDs of other files that are known to hold the events of its own.
     """
 
     folder: Path
@@ -41,6 +42,7 @@ class Run:
     class_priors: dict[str, float]
     sample: dict[str, Any]
     model_hash: str
+    copies: frozenset[str] = frozenset()
 
     @property
     def config(self) -> Config:
@@ -73,17 +75,22 @@ class Run:
 
     def recognises(self, file_uuid: str, read_with: Config, has_ids: bool) -> tuple[bool, bool]:
         """Whether the rows' event hashes are comparable with ours, and whether the file is one of ours."""
-        ids, own_file = self.config.data.event_id, any(f["uuid"] == file_uuid for f in self.sample["files"])
+        ids = self.config.data.event_id
+        own_file = file_uuid in self.copies or any(f["uuid"] == file_uuid for f in self.sample["files"])
         return has_ids and read_with.data.event_id == ids and (bool(ids) or own_file), own_file
 
     def was_fitted_on(self, chunk: Chunk, read_with: Config) -> np.ndarray:
         """Which rows were training, validation or calibration events."""
-        known = self.recognises(chunk.file_uuid, read_with, chunk.has_ids)
-        return self.fitted_events.contains(chunk.sample.rows, *known)
+        return self._in_splits_before("test", chunk, read_with)
 
     def has_learned_from(self, chunk: Chunk, read_with: Config) -> np.ndarray:
         """The same, less the calibration events where it can tell them: those never moved a probability."""
-        if not all(self.recognises(chunk.file_uuid, read_with, chunk.has_ids)):
-            return self.was_fitted_on(chunk, read_with)
-        splits = assign_splits(chunk.sample.rows["event_hash"], self.config.data.split)
-        return (splits < SPLITS.index("calibration")) | self.fitted_events.inherits(chunk.sample.rows)
+        return self._in_splits_before("calibration", chunk, read_with)
+
+    def _in_splits_before(self, split: str, chunk: Chunk, read_with: Config) -> np.ndarray:
+        """In our own files it takes in the rows that our cut dropped, or the rest would be mostly those."""
+        rows, known = chunk.sample.rows, self.recognises(chunk.file_uuid, read_with, chunk.has_ids)
+        if not all(known):
+            return self.fitted_events.contains(rows, *known)
+        splits = assign_splits(rows["event_hash"], self.config.data.split)
+        return (splits < SPLITS.index(split)) | self.fitted_events.inherits(rows)

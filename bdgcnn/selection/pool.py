@@ -41,7 +41,9 @@ class Pool:
         ranges, everything, candidates, seen = scorer.run.inputs.range_check(sources), [], [], 0
         for chunk in read_chunks(sources, scorer.config, "scoring", labelled=False):
             sample, copies = chunk.sample, _copies(chunk)
-            known = scorer.run.was_fitted_on(chunk, scorer.config)
+            known = scorer.run.fitted_events.contains(
+                sample.rows, *scorer.run.recognises(chunk.file_uuid, scorer.config, chunk.has_ids)
+            )
             self.tally.add(chunk.tally)
             self.left_out += int((known & sample.is_scored).sum())
             ranges.add(sample)

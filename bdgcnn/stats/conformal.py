@@ -79,10 +79,11 @@ class Conformal:
 
         def ranks(inside: np.ndarray, channel: int) -> Ranks:
             own = channels == channel
-            if not self.is_marginal:
+            # Marginal ranks say nothing of a channel that no calibration event has, unless it is ruled out.
+            if not self.is_marginal or not (own.any() or (priors is not None and priors[channel] == 0)):
                 return Ranks(true[inside & own], weights[inside & own])
             # Weighted conformal prediction: the new event weighs what one of this channel would.
-            return Ranks(true[inside], weights[inside], typical_weight(weights[own]) if own.any() else None)
+            return Ranks(true[inside], weights[inside], typical_weight(weights[own]))
 
         #: [bin][channel]. With an observer, the last bin is for NaN.
         self.groups = [

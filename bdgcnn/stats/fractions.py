@@ -114,7 +114,8 @@ class FractionFit:
         likelihoods = [self._likelihood(row) for row in range(1, len(simulation.cells))]
         responses = np.array([self._jacobian @ own.response(self.yields) for own in likelihoods])
         fits = np.einsum("scb,sb->sc", responses, [own.observed for own in likelihoods])
-        excess = np.cov(fits, rowvar=False, bias=True)
+        fits -= fits.mean(axis=0)
+        excess = fits.T @ fits / len(fits)
 
         scale = np.zeros(simulation.channel_count)
         scale[self.fitted] = self.yields / simulation.totals[self.fitted]

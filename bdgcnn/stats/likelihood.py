@@ -51,9 +51,13 @@ class Likelihood:
         return np.maximum(self.data_variances(yields) + simulation, np.square(0.1 * self.scales))
 
     def _cautious_variances(self, yields: np.ndarray) -> np.ndarray:
-        """What bins are weighed by. None is trusted merely because a large channel happens to miss it."""
-        one_event_each = self.templates.seen_variances.sum(axis=0) * yields
-        return self.variances(yields) + DOUBTED_EVENTS * np.square(one_event_each).sum()
+        """What bins are weighed by. None is trusted merely because a large channel happens to miss it.
+
+        Every event counts with its sample's typical weight here: a bin's own would move with its count.
+        """
+        shares, one_event = self.templates.shares, self.templates.one_event * yields
+        seen = (shares @ (yields * (self.typical_weight + one_event))).clip(min=0)
+        return seen + DOUBTED_EVENTS * np.square(one_event).sum() + np.square(0.1 * self.typical_weight)
 
     def fit(self, observed: np.ndarray) -> np.ndarray:
         """The likeliest yields that are not negative, by Fisher scoring."""
@@ -80,9 +84,8 @@ class Likelihood:
             # One event's share of its template, in each bin.
             one = seen[:, channel] / np.maximum(shares[:, channel], np.sqrt(seen[:, channel]) + 1e-300)
             change = -one * (1 - shares[:, channel])
-            without = np.maximum(
-                variances + own * change * (self.scales + own * one), np.square(0.1 * self.scales)
-            )
+            less = own * change * (self.typical_weight + own * self.templates.one_event[channel])
+            without = np.maximum(variances + less, variances.min() / 2)
             weights = (shares + np.outer(change, np.arange(len(yields)) == channel)) / without[:, None]
             excess += own * shares[:, channel] @ (shares / variances[:, None] - weights)
         response = self.response(yields)

@@ -1,6 +1,7 @@
 """What each channel's simulated events look like to the network, as histograms."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ TIERS = 1 + len(CONFIDENCES)
 FEWEST_SIMULATED_EVENTS_IN_A_BIN = 15
 # A channel that was never seen to pass for another still might; this many events' worth of doubt says so.
 UNSEEN_EVENTS = 0.25
+EVENTS_TO_KNOW_WEIGHTS = 30
 
 
 def cells(predictions: Predictions, ood_pvalues: np.ndarray | None) -> np.ndarray:
@@ -124,5 +126,13 @@ class Templates:
     unseen_variances: np.ndarray
 
     @property
+    def one_event(self) -> np.ndarray:
+        """An effective event's share of each template."""
+        return self.seen_variances.sum(axis=0)
+
+    @cached_property
     def variances(self) -> np.ndarray:
-        return self.seen_variances + self.unseen_variances
+        """A few events say little about their bin's weights, so theirs are mixed with the whole channel's."""
+        usual = np.abs(self.shares) * self.one_event
+        own = np.abs(self.shares) / (np.abs(self.shares) + EVENTS_TO_KNOW_WEIGHTS * self.one_event + 1e-300)
+        return own * self.seen_variances + (1 - own) * usual + self.unseen_variances

@@ -102,13 +102,19 @@ class _Calibrator:
 
 
 def finish_run(
-    members: Sequence[Member], inputs: Inputs, dataset: Dataset, overwrite: bool, earlier: Run | None = None
+    members: Sequence[Member],
+    inputs: Inputs,
+    dataset: Dataset,
+    overwrite: bool,
+    earlier: Run | None = None,
+    started_from: str | None = None,
 ) -> Run:
     """Calibrate, save and report into the `output` of `inputs.config`.
 
     `earlier` is the run that the members come from, if they were trained on another dataset than this.
+    `started_from` is the model hash of their warm start.
     """
-    config, summary, log_factors = inputs.config, dataset.summary(), None
+    config, summary, log_factors = inputs.config, dataset.summary() | {"warm_start": started_from}, None
     class_priors = earlier.class_priors if earlier else dataset.class_priors(config)
     if earlier:
         summary["effective_training_events"] = earlier.sample["effective_training_events"]
@@ -126,7 +132,7 @@ def finish_run(
         calibration=calibrator.calibration(temperature),
         reference=calibrator.reference,
         usual=usual,
-        fitted_events=dataset.fitted_events(earlier.fitted_events if earlier else None),
+        fitted_events=dataset.fitted_events(),
         class_priors=class_priors,
         sample=summary,
         model_hash="",

@@ -1,19 +1,23 @@
 """An unfinished run on disk. Only the release that wrote it reads it."""
 
 import copy
+import hashlib
 import io
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from bdgcnn.config import Config
+from bdgcnn.data.sources import Source
 from bdgcnn.errors import InputError
-from bdgcnn.outputs import atomic_file, to_json
+from bdgcnn.outputs import atomic_file
 from bdgcnn.progress import log
+from bdgcnn.run import Run
 from bdgcnn.run.folder import CHECKPOINT
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.version import __version__
@@ -24,6 +28,8 @@ MAY_CHANGE: dict[str, Any] = {
     "data": {"files", "cache"},
     "training": {"device", "tensorboard"},
 }
+
+RATES = ("training.learning_rate", "posterior.swag.learning_rate")
 
 State = dict[str, Any]
 
@@ -48,13 +54,27 @@ def settings_of(config: Config) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in {"bdgcnn's version": __version__, **settings}.items()}
 
 
-def inputs_of(dataset: Dataset, warm_start: str | None) -> dict[str, Any]:
-    summary = json.loads(to_json(dataset.summary()))
-    files = {
-        f"{file['uuid']} {file['channel']}": str(source)
-        for file, source in zip(summary["files"], dataset.sources, strict=True)
-    }
-    return {"files": files, "events": [summary["splits"], summary["digests"]], "warm_start": warm_start}
+def inputs_of(sources: Sequence[Source], versions: Sequence[str], warm_start: Run | None) -> dict[str, Any]:
+    files = [
+        [f"{version} {source.channel}", str(source)]
+        for source, version in zip(sources, versions, strict=True)
+    ]
+    return {"files": files, "warm_start": warm_start.model_hash if warm_start else None}
+
+
+def events_of(dataset: Dataset) -> str:
+    """A hash of the rows in their order, which decides every batch."""
+    digest, rows = hashlib.sha256(), dataset.sample.rows
+    for part in np.array_split(rows, 1 + len(rows) // 65_536):
+        # Weights are rounded, since the last bits of an expression can differ between machines.
+        for column in (
+            part["content_hash"],
+            part["event_hash"],
+            part["channel"],
+            part["weight"].astype(np.float32),
+        ):
+            digest.update(column.tobytes())
+    return digest.hexdigest()
 
 
 def changed_settings(before: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -66,15 +86,16 @@ def changed_settings(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 def changed_inputs(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    old, new = before["files"], now["files"]
-    gone, come = (
-        [path for key, path in ours.items() if key not in theirs] for ours, theirs in ((old, new), (new, old))
-    )
+    """The events are compared only if they have been read."""
+    old, new = ([key for key, _ in inputs["files"]] for inputs in (before, now))
+    only_old, only_new = set(old) - set(new), set(new) - set(old)
+    gone = [path for key, path in before["files"] if key in only_old]
+    come = [path for key, path in now["files"] if key in only_new]
     changes = [f"{path} has been {'changed' if path in gone else 'added'}" for path in come]
     changes += [f"{path} is no longer among the files" for path in gone if path not in come]
     for differs, change in (
-        (list(old) != list(new), "the files are in another order"),
-        (before["events"] != now["events"], "the events in the files have changed"),
+        (old != new, "the files are in another order"),
+        (before["events"] != now.get("events", before["events"]), "the events, or their order, have changed"),
         (before["warm_start"] != now["warm_start"], "the run posterior.warm_start has changed"),
     ):
         changes += [change] * (differs and not changes)
@@ -93,7 +114,9 @@ class Checkpoint:
             try:
                 stored = torch.load(self.path, "cpu", weights_only=True)
                 self._earlier, self.members = stored["job"], stored["members"]
-                changes = changed_settings(self._earlier["settings"], self._job["settings"])
+                # The same rates would only diverge again.
+                excused = {key: self._job["settings"][key] for key in RATES if self._earlier.get("diverged")}
+                changes = changed_settings(self._earlier["settings"] | excused, self._job["settings"])
             except Exception:  # a damaged file can fail in any way
                 changes = [f"its {CHECKPOINT} cannot be read"]
             self._check(changes)
@@ -102,8 +125,6 @@ class Checkpoint:
         self._job["inputs"] = inputs
         if self.members:
             self._check(changed_inputs(self._earlier["inputs"], inputs))
-        if self.members:
-            log.info("Going on with the unfinished run in %s", self.path.parent)
 
     def _check(self, changes: list[str]) -> None:
         if not changes:
@@ -121,7 +142,14 @@ class Checkpoint:
         """Members train side by side, so each hands in a copy that stands still."""
         with self._lock:
             self.members[number] = copy.deepcopy(state)
-            with atomic_file(self.path, overwrite=True) as file:
-                # Through memory, since torch would hide the reason for a failed write.
-                torch.save({"job": self._job, "members": self.members}, content := io.BytesIO())
-                file.write(content.getbuffer())
+            self._write()
+
+    def mark_diverged(self) -> None:
+        self._job["diverged"] = True
+        self._write()
+
+    def _write(self) -> None:
+        # Through memory, since torch would hide the reason for a failed write.
+        torch.save({"job": self._job, "members": self.members}, content := io.BytesIO())
+        with atomic_file(self.path, overwrite=True) as file:
+            file.write(content.getbuffer())

@@ -13,7 +13,15 @@ from bdgcnn.data.ranges import odd_files_out
 from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.sources import Source
-from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, FittedEvents, assign_splits, digest
+from bdgcnn.data.splits import (
+    CHANCE_OVERLAP,
+    DIGEST_RANGE,
+    SPLITS,
+    FittedEvents,
+    among,
+    assign_splits,
+    digest,
+)
 from bdgcnn.errors import InputError
 from bdgcnn.progress import log
 from bdgcnn.run import Run
@@ -32,15 +40,18 @@ class Dataset:
     tally: Tally
     sources: Sequence[Source]
     uuids: list[str]
+    versions: list[str]
     train: np.ndarray
     validation: np.ndarray
     calibration: np.ndarray
     test: np.ndarray
+    #: The content of the events that the networks were fitted on before they met this sample.
+    inherited: np.ndarray
 
     @classmethod
     def prepare(cls, config: Config, sources: Sequence[Source]) -> "Dataset":
         cached = cached_sample(config, sources)
-        dataset = cls._split(config, sources, cached, np.ones(len(cached.sample), bool))
+        dataset = cls._split(config, sources, cached, np.zeros(0, np.uint64))
         dataset._check_filled("train", "validation", "test")
         for name, share in dataset.class_priors(config).items():
             if not share > 0:
@@ -54,32 +65,38 @@ class Dataset:
 
     @classmethod
     def for_recalibration(cls, config: Config, sources: Sequence[Source], run: Run) -> "Dataset":
-        """The events that `run` was not fitted on."""
-        cached = cached_sample(config, sources)
-        rows, new = cached.sample.rows, np.ones(len(cached.sample), bool)
-        edges = np.searchsorted(rows["source"], np.arange(len(sources) + 1))
-        for uuid, (start, stop) in zip(cached.uuids, pairwise(edges), strict=True):
-            new[start:stop] = ~run.fitted_events.contains(
-                rows[start:stop], *run.recognises(uuid, config, True)
-            )
-        # The new run knows its predecessor's events by their content alone.
-        new &= ~run.fitted_events.contains(rows, same_ids=False, own_file=False)
-        if not new.all():
-            log.warning("%s events that %s was fitted on are left out.", f"{(~new).sum():,}", run.folder)
-        dataset = cls._split(config, sources, cached, new)
+        """Files that are new to `run`, or else those that it was last recalibrated on."""
+        cached, fitted = cached_sample(config, sources), run.fitted_events
+        rows, inherited = cached.sample.rows, fitted.inherited
+        if cached.uuids != [file["uuid"] for file in run.sample["files"]]:
+            inherited = np.union1d(fitted.by_content, inherited)
+            edges = np.searchsorted(rows["source"], np.arange(len(sources) + 1))
+            for source, uuid, (start, stop) in zip(sources, cached.uuids, pairwise(edges), strict=True):
+                known = fitted.contains(rows[start:stop], *run.recognises(uuid, config, True))
+                if known.sum() > CHANCE_OVERLAP * len(known):
+                    raise InputError(
+                        f"{source} holds events that {run.folder} was fitted on. Give only new files; or "
+                        "none, to use the run's own splits again."
+                    )
+        dataset = cls._split(config, sources, cached, inherited)
         dataset._check_filled("validation", "calibration", "test")
         return dataset
 
     @classmethod
-    def _split(cls, config: Config, sources: Sequence[Source], cached: Cached, used: np.ndarray) -> "Dataset":
-        sample, tally, uuids = cached
+    def _split(
+        cls, config: Config, sources: Sequence[Source], cached: Cached, inherited: np.ndarray
+    ) -> "Dataset":
+        sample, tally, uuids, versions = cached
         tally.log("Events")
         which = assign_splits(sample.rows["event_hash"], config.data.split)
+        used = ~among(inherited, sample.rows["content_hash"])
         train, validation, calibration, test = (
             np.flatnonzero(used & (which == at)) for at in range(len(SPLITS))
         )
         validation = at_most(validation, MOST_VALIDATION_EVENTS)
-        dataset = cls(sample, tally, sources, uuids, train, validation, calibration, test)
+        dataset = cls(
+            sample, tally, sources, uuids, versions, train, validation, calibration, test, inherited
+        )
         log.info("Splits: %s", ", ".join(f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS))
         if negative := int((sample.rows["weight"] < 0).sum()):
             log.info("%s events have negative weights; they count with their sign.", f"{negative:,}")
@@ -123,9 +140,9 @@ class Dataset:
         part = self.sample.take(at_most(self.train, count))
         return Scaling.fit(part.points), Scaling.fit(part.rows["event_features"])
 
-    def fitted_events(self, earlier: FittedEvents | None) -> FittedEvents:
+    def fitted_events(self) -> FittedEvents:
         fitted, rows = np.concatenate([self.train, self.validation, self.calibration]), self.sample.rows
-        return FittedEvents.of(rows["content_hash"][fitted], rows["event_hash"][fitted], earlier)
+        return FittedEvents.of(rows["content_hash"][fitted], rows["event_hash"][fitted], self.inherited)
 
     def _digest(self, positions: np.ndarray) -> int:
         parts = np.array_split(positions, 1 + len(positions) // 65_536)
@@ -138,8 +155,8 @@ class Dataset:
             "digests": {name: self._digest(getattr(self, name)) for name in SPLITS},
             **self.tally.as_dict(),
             "files": [
-                {"uuid": uuid, "channel": source.channel}
-                for uuid, source in zip(self.uuids, self.sources, strict=True)
+                {"uuid": uuid, "version": version, "channel": source.channel}
+                for uuid, version, source in zip(self.uuids, self.versions, self.sources, strict=True)
             ],
         }
 

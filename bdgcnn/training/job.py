@@ -11,22 +11,27 @@ import torch
 from bdgcnn.config import Config, load_config
 from bdgcnn.cores import granted_cores
 from bdgcnn.data.sources import find_sources
-from bdgcnn.data.splits import SPLITS
-from bdgcnn.errors import InputError, JobError
-from bdgcnn.nn.weights import bayesian_layers
+from bdgcnn.errors import Diverged, InputError, JobError
 from bdgcnn.outputs import local_path
 from bdgcnn.progress import log
 from bdgcnn.run import Run, load
 from bdgcnn.run.inputs import Inputs
-from bdgcnn.run.members import Member, member_seed
 from bdgcnn.run.network import set_priors
 from bdgcnn.training.calibration import claim_run_folder, finish_run
-from bdgcnn.training.checkpoint import Checkpoint, changed_inputs, changed_settings, inputs_of, settings_of
+from bdgcnn.training.checkpoint import (
+    Checkpoint,
+    changed_inputs,
+    changed_settings,
+    events_of,
+    inputs_of,
+    settings_of,
+)
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.joining import check_same_sample
-from bdgcnn.training.journal import check_tensorboard
+from bdgcnn.training.journal import clear_tensorboard
 from bdgcnn.training.loop import Training
 from bdgcnn.training.priors import default_gain
+from bdgcnn.training.start import starting_members
 from bdgcnn.training.team import Team, join_team
 
 
@@ -36,9 +41,6 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
     An unfinished run in `output` goes on. Under torchrun or srun, all ranks train the one run together.
     """
     config = load_config(config)
-    if round(sum(getattr(config.data.split, name) for name in SPLITS[1:]), 9) == 1:
-        raise InputError("data.split: validation, calibration and test must add up to less than 1.")
-    check_tensorboard(config)
     with join_team(config.training.device) as (team, device):
         _check_ranks_agree(team, {"output": config.output} | settings_of(config), changed_settings)
         if not team.is_leader:
@@ -48,12 +50,16 @@ def train(config: Config | Mapping[str, Any] | str | Path, *, overwrite: bool = 
         with claim_run_folder(config.output, overwrite, resumes=True) as may_replace:
             checkpoint = Checkpoint(local_path(config.output), config, overwrite)
             try:
-                training, inputs, dataset = _fit(config, team, device, checkpoint)
+                training, inputs, dataset, started_from = _fit(config, team, device, checkpoint)
                 members = training.finish()
-            except JobError as error:
-                kept = f" The last good state is kept in {checkpoint.path}." * bool(checkpoint.members)
-                raise JobError(f"{error}{kept}") from error
-            run = finish_run(members, inputs, dataset, may_replace)
+            except Diverged as error:
+                if not checkpoint.members:
+                    raise
+                checkpoint.mark_diverged()
+                raise Diverged(
+                    f"{error} The last good state is kept in {checkpoint.path}; a lower rate can use it."
+                ) from None
+            run = finish_run(members, inputs, dataset, may_replace, started_from=started_from)
         # The run is whole by now, whatever has become of the ranks that wait for it.
         with suppress(JobError):
             team.from_leader(None)
@@ -72,30 +78,22 @@ def _check_ranks_agree(team: Team, own: Any, changes: Callable[[Any, Any], list[
 
 def _fit(
     config: Config, team: Team, device: torch.device, checkpoint: Checkpoint | None
-) -> tuple[Training, Inputs, Dataset]:
+) -> tuple[Training, Inputs, Dataset, str | None]:
+    """The last is the model hash of the warm start."""
     spec, sources = config.posterior, find_sources(config.data.files)
-    numbers = [spec.member] if spec.member else range(1, spec.members + 1)
-    # A member's config does not say which job trained it, so a joined run equals one trained in one job.
-    whole = config.replace(posterior=spec.replace(member=None))
-    members = {n: Member.untrained(whole.replace(seed=member_seed(config.seed, n)), device) for n in numbers}
-    members[numbers[0]].posterior.check_can_train()
-    earlier = load(spec.warm_start, "cpu") if spec.warm_start else None
-    if earlier and len(earlier.members) < spec.members:
-        # Members that share a start stay alike, which would halve the error bars.
-        raise InputError(
-            f"posterior.warm_start: {earlier.folder} has {len(earlier.members)} member(s), and each of these "
-            f"{spec.members} needs a start of its own. Give both runs the same posterior.members."
-        )
+    members, earlier = starting_members(config, device)
     dataset = team.in_turn(partial(Dataset.prepare, config, sources))
-    identity = inputs_of(dataset, earlier.model_hash if earlier else None)
+    identity = inputs_of(sources, dataset.versions, earlier) | {"events": events_of(dataset)}
     _check_ranks_agree(team, identity, changed_inputs)
-    if checkpoint:
-        checkpoint.check_inputs(identity)
     inputs = Inputs(dataset.recorded_in(config), *dataset.scalings())
     if earlier:
         check_same_sample(earlier, inputs, dataset, "posterior.warm_start")
-        for number, member in members.items():
-            _start_from(earlier.members[number - 1], member)
+    if checkpoint:
+        checkpoint.check_inputs(identity)
+        if checkpoint.members:
+            log.info("Going on with the unfinished run in %s", config.output)
+        else:
+            clear_tensorboard(local_path(config.output))
 
     gain = team.from_leader(default_gain(inputs, dataset) if team.is_leader else 0.0)
     where = f"{device} with {granted_cores()} core(s)" + f", as one of {team.size} ranks" * (team.size > 1)
@@ -104,13 +102,4 @@ def _fit(
         set_priors(member.network, config, gain)
     training = Training(members, inputs, dataset, team, checkpoint)
     training.fit()
-    return training, inputs, dataset
-
-
-@torch.no_grad()
-def _start_from(earlier: Member, member: Member) -> None:
-    theirs, ours = bayesian_layers(earlier.network), bayesian_layers(member.network)
-    if [layer.mean.shape for layer in theirs] != [layer.mean.shape for layer in ours]:
-        raise InputError("posterior.warm_start: that run's layers have other sizes. Use the same `model`.")
-    for source, layer in zip(theirs, ours, strict=True):
-        layer.mean.copy_(source.mean)
+    return training, inputs, dataset, identity["warm_start"]

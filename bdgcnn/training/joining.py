@@ -133,4 +133,10 @@ def _finish(
         raise InputError(f"The runs have {len(members):,} members; the limit is {MAX_DRAWS:,}.")
     posterior = config.posterior.replace(member=None, members=len(members), draws=min(draws, MAX_DRAWS))
     config = dataset.recorded_in(config.replace(posterior=posterior))
-    return finish_run(members, dataclasses.replace(first.inputs, config=config), dataset, overwrite)
+    return finish_run(
+        members,
+        dataclasses.replace(first.inputs, config=config),
+        dataset,
+        overwrite,
+        started_from=first.sample.get("warm_start"),
+    )

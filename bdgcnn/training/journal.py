@@ -23,6 +23,13 @@ def check_tensorboard(config: Config) -> None:
         )
 
 
+def clear_tensorboard(run_folder: Path) -> None:
+    """An earlier run may have had more members, whose curves would pass for this one's."""
+    with writing(run_folder):
+        for path in run_folder.glob("tensorboard/member_*/events.out.tfevents.*"):
+            path.unlink()
+
+
 def _log(trainer: Trainer, number: int, record: Record) -> None:
     name, epochs = trainer.posterior.penalty_name, trainer.config.training.epochs
     log.info(

@@ -38,7 +38,11 @@ class Training:
         team: Team | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.team, self.checkpoint, self.stop = team or Team(), checkpoint, StopRequest()
+        self.team, self.checkpoint, self.stop = (
+            team or Team(),
+            checkpoint,
+            StopRequest(can_resume=bool(checkpoint)),
+        )
         self.first = next(iter(members.values()))
         self.trainers = {
             number: Trainer(member, inputs, dataset, self.team) for number, member in members.items()
@@ -89,6 +93,7 @@ class Training:
                 record["elapsed"] = time.perf_counter() - self._began
                 self._save(number)
                 note(record)
+                self._save_or_stop(number, self.team)
 
     def finish(self) -> list[Member]:
         """What each method does after the epochs, on the leader alone."""

@@ -29,7 +29,7 @@ def recalibrate(
 ) -> Run:
     """Write a new run whose temperature, sets and out-of-distribution p-values come from labelled `files`.
 
-    Events that the run was fitted on are left out. Without files, its own splits are used again.
+    The files must be new to the run. Without any, its own splits are used again.
     """
     run = run if isinstance(run, Run) else load(run)
     if run.folder.resolve() == local_path(output).resolve():
@@ -40,20 +40,27 @@ def recalibrate(
 
 
 def _recalibrate(run: Run, files: Files | None, config: Config, overwrite: bool) -> Run:
-    sources, earlier = labelled_sources(files, run, config), None
-    if _is_own_sample(run, sources, config):
-        dataset = own_dataset([run], config, "recalibrate", sources)
+    sources = labelled_sources(files, run, config)
+    own = _as_own_files(run, sources, config)
+    if own and run.sample["splits"]["train"]:
+        dataset, earlier = own_dataset([run], config, "recalibrate", own), None
     else:
-        config, earlier = config.replace(data=config.data.replace(split=SPLIT)), run
-        dataset = Dataset.for_recalibration(config, sources, run)
+        config = config.replace(data=config.data.replace(split=SPLIT))
+        dataset, earlier = Dataset.for_recalibration(config, own or sources, run), run
     inputs = dataclasses.replace(run.inputs, config=dataset.recorded_in(config))
-    return finish_run(run.members, inputs, dataset, overwrite, earlier)
+    return finish_run(run.members, inputs, dataset, overwrite, earlier, run.sample.get("warm_start"))
 
 
-def _is_own_sample(run: Run, sources: Sequence[Source], config: Config) -> bool:
-    """The run's own files, wherever they now are, read as they were."""
-    ours, theirs = (
-        one.data.model_dump(exclude={"files", "observers", "cache"}) for one in (run.config, config)
-    )
-    uuids = [reader.tree.uuid for reader in check_files(sources, config, labelled=True)]
-    return ours == theirs and uuids == [file["uuid"] for file in run.sample["files"]]
+def _as_own_files(run: Run, sources: Sequence[Source], config: Config) -> list[Source]:
+    """The sources in the run's order if they are its own files, wherever those now are; otherwise none."""
+    ours = [file["uuid"] for file in run.sample["files"]]
+    given = [reader.tree.uuid for reader in check_files(sources, config, labelled=True)]
+    if sorted(given) != sorted(ours):
+        return []
+    for key in ("tree", "event_id", "objects", "label", "cut", "weight"):
+        if getattr(config.data, key) != getattr(run.config.data, key):
+            raise InputError(
+                f"A run's own files can be calibrated on only as they were read, and data.{key} has changed. "
+                "Give new labelled files."
+            )
+    return list(sources) if given == ours else [sources[given.index(uuid)] for uuid in ours]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import Any
 
 from bdgcnn.errors import JobError
 from bdgcnn.progress import log
@@ -16,10 +17,26 @@ class Stopped(Exception):
     """Raised once a member has saved."""
 
 
+@contextmanager
+def handled_by(handler: Any) -> Iterator[None]:
+    # Only the main thread may set handlers. A job that was started deaf to a signal stays so.
+    is_main = threading.current_thread() is threading.main_thread()
+    heard = [
+        number for number in SIGNALS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)
+    ]
+    before = {number: signal.signal(number, handler) for number in heard}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
 class StopRequest:
     """`signal` is the number of one that has come, or 0."""
 
-    signal = 0
+    def __init__(self, can_resume: bool) -> None:
+        self.signal, self._can_resume = 0, can_resume
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -28,20 +45,10 @@ class StopRequest:
         def note(number: int, frame: FrameType | None) -> None:
             self.signal = number
 
-        # Only the main thread may set handlers. A job that was started deaf to a signal stays so.
-        is_main = threading.current_thread() is threading.main_thread()
-        heard = [
-            number for number in SIGNALS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)
-        ]
-        before = {number: signal.signal(number, note) for number in heard}
-        try:
-            with suppress(Stopped):
-                yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        with handled_by(note), suppress(Stopped):
+            yield
         if self.signal:
             name = signal.Signals(self.signal).name
-            log.warning("Stopped by %s. The same command goes on from here.", name)
+            log.warning("Stopped by %s.%s", name, " The same command goes on from here." * self._can_resume)
             signal.raise_signal(self.signal)
             raise JobError(f"The training was stopped by {name}.")

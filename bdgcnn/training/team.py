@@ -1,6 +1,7 @@
 """The processes that train one run together, as torchrun or srun started them."""
 
 import os
+import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor
 from bdgcnn.errors import InputError, JobError
 from bdgcnn.progress import log
 from bdgcnn.run.network import pick_device
+from bdgcnn.training.stopping import handled_by
 
 Result = TypeVar("Result")
 
@@ -95,7 +97,8 @@ class _Ranks(Team):
     def __init__(self, launch: Launch, device: torch.device) -> None:
         self.rank, self.size, self._local_rank, address = launch
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        with _connected():
+        # Python's handlers would not run during this wait, and there is nothing to save yet.
+        with _connected(), handled_by(signal.SIG_DFL):
             dist.init_process_group(backend, address, SILENCE, self.size, self.rank)
             self._patient = dist.new_group(backend="gloo", timeout=PATIENCE)
 
@@ -149,10 +152,20 @@ def join_team(device_name: str) -> Iterator[tuple[Team, torch.device]]:
         index = launch.local_rank % torch.cuda.device_count() if device.index is None else device.index
         torch.cuda.set_device(device := torch.device("cuda", index))
     was_disabled, log.disabled = log.disabled, log.disabled or launch.rank > 0
-    log.info("Waiting for all %d rank(s)", launch.size)
+    variable = "WORLD_SIZE" if launch.address == "env://" else "SLURM_STEP_NUM_TASKS"
+    log.info("Waiting for all %d rank(s) that %s announces", launch.size, variable)
     try:
-        yield _Ranks(launch, device), device
+        team = _Ranks(launch, device)
+        if device.type == "cuda":
+            gpus = team.everyones(str(torch.cuda.get_device_properties(device).uuid))
+            if len(set(gpus)) < team.size:
+                raise InputError(
+                    f"{team.size} ranks share {len(set(gpus))} GPU(s). Start one rank for each GPU."
+                )
+        yield team, device
+        dist.destroy_process_group()
     finally:
         log.disabled = was_disabled
-        if dist.is_initialized():
+        # After a failure, NCCL would wait here for the rank that is gone.
+        if dist.is_initialized() and device.type == "cpu":
             dist.destroy_process_group()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdgcnn.errors import JobError
+from bdgcnn.errors import Diverged
 from bdgcnn.nn.weights import bayesian_layers
 from bdgcnn.posterior.problem import Batch
 from bdgcnn.run.inputs import Inputs
@@ -74,9 +74,9 @@ class Trainer:
         tensors = (self.progress.sums, *self.posterior.state_dict().values())
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
             if self.progress.afterwards:
-                raise JobError("The loss is not finite after the epochs. Lower posterior.swag.learning_rate.")
+                raise Diverged("The loss is not finite after the epochs. Lower posterior.swag.learning_rate.")
             epoch = len(self.progress.history) + 1
-            raise JobError(f"The loss is not finite in epoch {epoch}. Lower training.learning_rate.")
+            raise Diverged(f"The loss is not finite in epoch {epoch}. Lower training.learning_rate.")
 
     def beta(self, step: int) -> float:
         spec = self.config.posterior

@@ -19,7 +19,9 @@ def sample(random, produced, weights="none", disagreement=0.0, noise=0.4):
     draws[:, :, 0] += disagreement * np.linspace(-1, 1, DRAWS)[:, None]
     weight = np.ones(len(channels)) if weights == "none" else random.uniform(0.2, 1.8, len(channels))
     if weights == "signed":
-        weight *= np.where(random.random(len(channels)) < 0.1, -1, 1)
+        weight *= np.where(random.random(len(channels)) < 0.2, -1, 1)
+    if weights == "uneven":
+        weight = random.lognormal(0, 1, len(channels))
     fates = Counts.of(scored * 3 + channels, weight, 6)
     found = cells(Predictions(np.float32(softmax(draws[:, scored]))), None)
     return Simulation(
@@ -32,7 +34,8 @@ def fit_to(data, simulation):
 
 
 @pytest.mark.parametrize(
-    ("events", "simulated", "weights"), [(1000, 3000, "none"), (6000, 500, "none"), (2000, 1000, "signed")]
+    ("events", "simulated", "weights"),
+    [(1000, 3000, "none"), (6000, 500, "none"), (2000, 2000, "signed"), (4000, 1500, "uneven")],
 )
 def test_pulls_are_standard_whichever_sample_limits_the_fit(events, simulated, weights):
     random = np.random.default_rng(0)
@@ -40,10 +43,10 @@ def test_pulls_are_standard_whichever_sample_limits_the_fit(events, simulated, w
         fit_to(
             sample(random, random.poisson(events * TRUTH), weights), sample(random, [simulated] * 3, weights)
         )
-        for _ in range(200)
+        for _ in range(400)
     ]
     pulls = np.array([(fit.fractions - TRUTH) / fit.errors for fit in fits])
-    assert np.abs(pulls.mean(axis=0)).max() < 0.25
+    assert np.abs(pulls.mean(axis=0)).max() < 0.2
     assert pulls.std(axis=0) == pytest.approx(1, abs=0.15)
     assert np.mean([fit.counted[2] for fit in fits]) > 2 * TRUTH[2]
     correlation = np.mean([fit.covariance[0, 1] / fit.errors[:2].prod() for fit in fits])

@@ -12,6 +12,8 @@ cd {{ working_directory | quote }} || exit
 cd {{ working_directory | quote }} || exit
 {% endif %}
 
+# Left over from the shell that submitted, these would have bdgcnn wait for other ranks.
+unset SLURM_STEP_NUM_TASKS WORLD_SIZE
 job={{ folder | quote }}
 {% if step.tasks %}
 task={% block task %}{% endblock +%}
@@ -23,7 +25,9 @@ echo "Starting on $HOSTNAME at $(date) with $job/{{ step.name }}.sh"
 run={{ step.run }}
 first_start=$job/logs/{{ step.name }}{{ "-$task" if step.tasks }}.started
 [[ -e $first_start ]] || : >"$first_start"
-if [[ $run/run.json -nt $first_start && $run/run.json -nt $job/config.yaml && ! -e $run/checkpoint.pt ]]; then
+result=$run/metrics.json
+if [[ $result -nt $first_start && $result -nt $job/config.yaml && $result -nt $job/{{ step.name }}.sh &&
+    ! -e $run/checkpoint.pt ]]; then
     echo "$run is already finished"
     exit 0
 fi
@@ -35,5 +39,9 @@ command=(
     {{ line }}
 {% endfor %}
 )
+{% if step.name == "join" and step.run %}
+# A join that was stopped before its report replaces what it has written.
+[[ -e $result || -e $run/checkpoint.pt || ! -e $run/run.json ]] || command+=(--overwrite)
+{% endif %}
 
 {% block start %}{% endblock %}
