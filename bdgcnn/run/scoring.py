@@ -80,7 +80,7 @@ class Scorer:
             where = f" for {edges[index]:g} <= {settings.observer} < {edges[index + 1]:g}"
             yield (
                 f"The channel {names[channel]} is in every set{where * bool(settings.observer)}: it has "
-                f"{self.conformal.groups[index][channel].count:.0f} effective calibration events, and "
+                f"{self.conformal.groups[index][channel].count:.3g} effective calibration events, and "
                 f"alpha = {self.alpha:g} needs {math.ceil(1 / self.alpha - 1)}."
             )
         unseen = ~np.isin(np.arange(len(names)), self.run.calibration.channels)
