@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 NO_SPINNING = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
 .PHONY: demo install test test-cluster lint benchmark
@@ -11,7 +11,7 @@ demo: install
 install: $(VENV)/.installed
 
 test: lint
-	$(NO_SPINNING) $(VENV)/bin/pytest --numprocesses 2 $(ARGS)
+	$(NO_SPINNING) $(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-cluster: $(VENV)/.installed-test
 	$(NO_SPINNING) $(VENV)/bin/pytest -m cluster $(ARGS)
@@ -30,6 +30,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.installed-%: $(VENV)/.installed
+$(VENV)/.installed-%: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable ".[$*]"
-	touch $@
+	touch $(VENV)/.installed $@

@@ -49,6 +49,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         "posterior={members: 1, draws: 2}",
         "--set",
         "points.max=16",
+        "--set",
+        "model={widths: 8, fused_width: 8}",  # so narrow that the trunk's kernels are not compiled again
     ]
     python(
         "-m",

@@ -25,7 +25,9 @@ SMALL = {
 
 
 # With batches of at most two events, the last has one, and so one rank has none.
-@pytest.mark.parametrize(("batch_size", "cut"), [(37, "event < 200"), (2, "event < 40")])
+@pytest.mark.parametrize(
+    ("batch_size", "cut"), [pytest.param(37, "event < 200", marks=pytest.mark.cluster), (2, "event < 40")]
+)
 def test_two_ranks_give_one_ranks_gradients(training_file, tmp_path, monkeypatch, batch_size, cut):
     changes = {"training__epochs": 1, "training__batch_size": batch_size, "data__cut": f"{cut} && energy > 6"}
     changes |= {"posterior__beta": 0.5, "model__prior": {"scale": "learned"}}
@@ -48,7 +50,8 @@ def test_two_ranks_give_one_ranks_gradients(training_file, tmp_path, monkeypatch
         assert record[key] == pytest.approx(alone.history[0][key], rel=1e-5)
 
 
-def test_ranks_stop_together_survive_a_death_and_end_as_torchrun_does_undisturbed(training_file, tmp_path):
+def interrupt_twice(training_file, tmp_path):
+    """Returns the command, after a signal to one rank and the death of one."""
     changes = SMALL | {"training__augment": {"flip": ["u"]}, "posterior__method": "swag"}
     config = write_config(tmp_path / "c.yaml", toy_config(training_file, tmp_path / "run", **changes))
     command = ("train", "--config", config)
@@ -60,6 +63,18 @@ def test_ranks_stop_together_survive_a_death_and_end_as_torchrun_does_undisturbe
     statuses, texts = ranks.finish(ranks.start_ranks(2, "SIGKILL=1", *command), seconds=60)
     assert statuses == [1, -signal.SIGKILL]
     assert "error: Another rank has stopped" in texts[0] and "Traceback" not in texts[0]
+    return command
+
+
+def test_ranks_stop_together_and_do_not_wait_for_a_dead_one(training_file, tmp_path):
+    interrupt_twice(training_file, tmp_path)
+    saved = torch.load(tmp_path / "run" / "checkpoint.pt")
+    assert saved["members"][1]["progress"]["step"] > 7
+
+
+@pytest.mark.cluster
+def test_interrupted_ranks_end_as_torchrun_does_undisturbed(training_file, tmp_path):
+    command = interrupt_twice(training_file, tmp_path)
     assert ranks.finish(ranks.start_ranks(2, "", *command))[0] == [0, 0]
 
     torchrun = [
@@ -86,6 +101,7 @@ def test_a_batch_script_alone_is_one_process(monkeypatch):
     assert find_launch() is None
 
 
+@pytest.mark.cluster
 def test_a_rank_that_waits_for_the_others_can_be_stopped(training_file, tmp_path):
     config = write_config(tmp_path / "c.yaml", toy_config(training_file, tmp_path / "run"))
     first, second = ranks.start_ranks(2, "", "train", "--config", config)

@@ -78,7 +78,9 @@ def test_killed_while_writing_an_ntuple(run, new_file, tmp_path, how):
 @pytest.mark.parametrize("over_earlier_run", [False, True])
 def test_killed_at_every_step_of_writing_a_run(run, training_file, tmp_path, over_earlier_run):
     work, source = tmp_path / "work", training_file.read_bytes()
-    settings = toy_config(training_file, work / "run", training__epochs=1, data__cut="event < 150")
+    settings = toy_config(
+        training_file, work / "run", training__epochs=1, data__cut="event < 150", posterior__members=1
+    )
     config, outcomes = write_config(tmp_path / "c.yaml", settings), set()
     for number in count(1):
         shutil.rmtree(work, ignore_errors=True)
