@@ -21,7 +21,7 @@ GAIN = next(iter(SHIFTS))
 
 @pytest.fixture
 def config(tmp_path):
-    return write_config(tmp_path / "c.yaml", toy_config("unused.root", "unused", stress={"shifts": SHIFTS}))
+    return write_config(tmp_path / "c.yaml", {"stress": {"shifts": SHIFTS}})
 
 
 def test_a_shift_gives_what_a_shifted_file_gives(run, config, tmp_path, no_figures):

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from bdgcnn.config import Config, load_config, with_settings
+from bdgcnn.config import Config, load_config, with_settings, with_stress_of
 from bdgcnn.data.sources import Source, find_sources, given_sources
 from bdgcnn.data.streams import check_files
 from bdgcnn.errors import InputError
@@ -52,9 +52,7 @@ def _check_runs_and_files(name: str, arguments: Namespace) -> None:
     folders = [*(given.get("runs") or [arguments.run]), *given.get("also", ())]
     # The machine that submits need not have the job's GPU.
     run, *_ = [load(folder, "cpu") for folder in folders]
-    base = run.config
-    if given.get("config"):
-        base = base.replace(stress=load_config(arguments.config).stress)
+    base = with_stress_of(run.config, given.get("config"))
     config, files = with_settings(base, arguments.settings), given.get("files") or None
     if "draws" in given:
         Scorer(run, arguments.draws, given.get("alpha"), config, given.get("priors"), sets=False)

@@ -57,6 +57,16 @@ def with_settings(config: Config, settings: Sequence[str]) -> Config:
     return load_config(config, settings)
 
 
+def with_stress_of(config: Config, path: str | Path | None) -> Config:
+    """With the section `stress` of that file, which need hold nothing else."""
+    if path is None:
+        return config
+    raw = read_yaml(path, "config")
+    if not isinstance(raw, dict) or "stress" not in raw:
+        raise InputError(f"{path} has no section `stress`. Declare the shifts under that key.")
+    return validate(config.model_dump(mode="json") | {"stress": raw["stress"]}, str(path))
+
+
 def validate(raw: Mapping[str, Any], origin: str) -> Config:
     try:
         return Config.model_validate(raw)

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bdgcnn.comparison.job import run_names
-from bdgcnn.config import Config, load_config, with_settings
+from bdgcnn.config import Config, with_settings, with_stress_of
 from bdgcnn.config.priors import GivenPriors
 from bdgcnn.data.shifts import Shifted
 from bdgcnn.data.sources import Files
@@ -60,8 +60,7 @@ def stress(
     named = dict(zip(run_names(runs), runs, strict=True))
     check_writable(folder)
     check_free([folder / name for name in FILES], overwrite)
-    first = runs[0].config.replace(stress=load_config(config).stress) if config else runs[0].config
-    spec = with_settings(first, settings).stress
+    spec = with_settings(with_stress_of(runs[0].config, config), settings).stress
     if only not in (None, "shifts", "refits"):
         raise InputError(f"--only is shifts or refits, not {only!r}.")
     if not spec.shifts and only == "shifts":
