@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
-NO_SPINNING = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
+INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+# No spinning threads; and the modules that tests use are compiled once, since the install leaves that out.
+FOR_TESTS = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
 .PHONY: demo install test test-cluster lint benchmark
 
@@ -11,10 +12,10 @@ demo: install
 install: $(VENV)/.installed
 
 test: lint
-	$(NO_SPINNING) $(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(FOR_TESTS) $(VENV)/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-cluster: $(VENV)/.installed-test
-	$(NO_SPINNING) $(VENV)/bin/pytest -m cluster $(ARGS)
+	$(FOR_TESTS) $(VENV)/bin/pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .
@@ -32,5 +33,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable ".[$*]"
+	$(INSTALL) $(if $(filter test,$*),--no-compile) --editable ".[$*]"
 	touch $(VENV)/.installed $@
