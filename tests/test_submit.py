@@ -242,7 +242,7 @@ def test_any_other_command_keeps_its_words(scheduler, run, new_file, write, prog
         "prior-check --config c.yaml --output out",
         "recalibrate RUN FILE --output out",
         "select RUN FILE --count 3 --output f.root",
-        "stress RUN --also RUN --config c.yaml --output out",
+        "stress RUN --also RUN --config RUN/resolved_config.yaml --output out",
     ],
 )
 def test_every_command_can_be_a_job(command, config, run, new_file, write, programs):
