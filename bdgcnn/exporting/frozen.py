@@ -10,7 +10,7 @@ from bdgcnn.config.schema import Model
 from bdgcnn.errors import InputError
 from bdgcnn.nn.weights import mean_weights
 from bdgcnn.run import Run
-from bdgcnn.run.members import Member, owners
+from bdgcnn.run.members import Member, draw_places
 from bdgcnn.run.network import named_layers
 
 # Protobuf stops at 2³¹ bytes. The difference is room for the graph.
@@ -38,10 +38,9 @@ class Stack:
 
 def _shares(run: Run, draws: int) -> Iterator[tuple[Member, np.ndarray, int]]:
     """Each member that is used, its places among the draws, and how many networks those are."""
-    owner = owners([member.share for member in run.members], draws)
-    for index, member in enumerate(run.members):
-        if len(places := np.flatnonzero(owner == index)):
-            yield member, places, 1 if member.config.posterior.method == "point" else len(places)
+    for index, places in draw_places(run.members, draws).items():
+        member = run.members[index]
+        yield member, places, 1 if member.config.posterior.method == "point" else len(places)
 
 
 def check_size(run: Run, draws: int) -> None:

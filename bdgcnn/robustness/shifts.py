@@ -17,6 +17,7 @@ from bdgcnn.run.scoring import Scorer
 from bdgcnn.stats.fractions import FractionFit
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.templates import FEWEST_SIMULATED_EVENTS_IN_A_BIN, TIERS, Counts, Simulation
+from bdgcnn.stats.weighted import factors_for_mix
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,12 @@ class ShiftStudy:
         self._why_no_fit = self._fit_obstacle()
 
     def _weighted_to(self, mix: np.ndarray, weights: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        sums = np.bincount(self._channels[scored], weights[scored], len(mix))
-        for channel in np.flatnonzero((mix > 0) & ~(sums > 0)):
+        factors = factors_for_mix(mix, self._channels[scored], weights[scored])
+        for channel in np.flatnonzero((mix > 0) & (factors == 0)):
             raise InputError(
                 f"--priors gives {self.names[channel]} a share, but these files have none of it."
             )
-        return weights * np.divide(mix, sums, out=np.zeros(len(sums)), where=sums > 0)[self._channels]
+        return weights * factors[self._channels]
 
     def _fit_obstacle(self) -> str:
         counts = self._templates.effective_counts

@@ -57,20 +57,24 @@ def owners(shares: Sequence[float], count: int) -> np.ndarray:
     return np.array(chosen)
 
 
+def draw_places(members: Sequence[Member], count: int) -> dict[int, np.ndarray]:
+    """Which of the first `count` draws each member has, by its position. One with none is left out."""
+    owner = owners([member.share for member in members], count)
+    return {index: np.flatnonzero(owner == index) for index in np.unique(owner).tolist()}
+
+
 class Draws:
     """The first `count` networks of a mixture."""
 
     def __init__(self, members: Sequence[Member], count: int) -> None:
         self.count, self._parts = count, []
-        owner = owners([member.share for member in members], count)
-        for index, member in enumerate(members):
-            if len(places := np.flatnonzero(owner == index)):
-                with torch_settings(member.network, member.device):
-                    weights = member.posterior.draws(member.config.seed, len(places))
-                    # A point estimate's draws are all one network, which is then computed once.
-                    self._parts.append(
-                        (index, member, places, weights[:1] if (weights == weights[0]).all() else weights)
-                    )
+        for index, places in draw_places(members, count).items():
+            member = members[index]
+            with torch_settings(member.network, member.device):
+                weights = member.posterior.draws(member.config.seed, len(places))
+                # A point estimate's draws are all one network, which is then computed once.
+                distinct = weights[:1] if (weights == weights[0]).all() else weights
+            self._parts.append((index, member, places, distinct))
 
     @property
     def members_used(self) -> int:

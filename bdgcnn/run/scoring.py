@@ -16,7 +16,7 @@ from bdgcnn.data.sample import Sample
 from bdgcnn.errors import InputError
 from bdgcnn.progress import log
 from bdgcnn.run.inputs import batches
-from bdgcnn.run.members import Draws, owners
+from bdgcnn.run.members import Draws, draw_places
 from bdgcnn.run.trained import Run
 from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.predictions import Predictions, probabilities
@@ -115,7 +115,7 @@ class Scorer:
     @cached_property
     def calibrated_members(self) -> list[int]:
         """Those with a draw both here and in the calibration."""
-        return np.unique(owners([member.share for member in self.run.members], self.conformal.draws)).tolist()
+        return list(draw_places(self.run.members, self.conformal.draws))
 
     def ood_scores(self, predictions: Predictions, distances: np.ndarray) -> np.ndarray:
         assert self.run.usual

@@ -9,6 +9,7 @@ from bdgcnn.config.schema import Conformal as Settings
 from bdgcnn.hashing import uniform
 from bdgcnn.stats.predictions import Predictions
 from bdgcnn.stats.ranks import Ranks, typical_weight
+from bdgcnn.stats.weighted import factors_for_mix
 
 TIE_BREAK_SEED = 0xA95
 
@@ -33,8 +34,7 @@ class Calibration:
         """The weights that give these events that mix of channels."""
         if priors is None:
             return self.weights
-        sums = np.bincount(self.channels, self.weights, len(priors))
-        return self.weights * np.divide(priors, sums, out=np.zeros(len(sums)), where=sums > 0)[self.channels]
+        return self.weights * factors_for_mix(priors, self.channels, self.weights)[self.channels]
 
 
 def conformity(mean: np.ndarray, luck: np.ndarray, settings: Settings) -> np.ndarray:

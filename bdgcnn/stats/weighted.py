@@ -20,6 +20,12 @@ def effective_count(weights: np.ndarray) -> float:
     return float(total**2 / np.square(weights).sum()) if total > 0 else 0.0
 
 
+def factors_for_mix(mix: np.ndarray, channels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """What each channel's weights are multiplied by to have that mix; 0 if it has no positive total."""
+    sums = np.bincount(channels, weights, len(mix))
+    return np.divide(mix, sums, out=np.zeros(len(sums)), where=sums > 0)
+
+
 def weighted_mean(values: np.ndarray, weights: np.ndarray) -> Estimate:
     total = weights.sum()
     if not total > 0:

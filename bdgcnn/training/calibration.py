@@ -13,7 +13,7 @@ from bdgcnn.progress import log
 from bdgcnn.report import REPORT_FILES, Report
 from bdgcnn.run.folder import CHECKPOINT, RUN_FILES, save
 from bdgcnn.run.inputs import Inputs, batches
-from bdgcnn.run.members import Draws, Member
+from bdgcnn.run.members import Draws, Member, draw_places
 from bdgcnn.run.reference import EVENTS_PER_CHANNEL, Reference
 from bdgcnn.run.scoring import Scorer
 from bdgcnn.run.trained import Run
@@ -62,21 +62,23 @@ class _Calibrator:
         known, _ = dataset.thinned(
             dataset.train if len(dataset.train) else dataset.validation, EVENTS_PER_CHANNEL
         )
-        parts = [embeddings for _, embeddings in self._outputs(known)]
+        # An embedding is from a member's first draw alone, so later draws are not computed here.
+        firsts = [int(places[0]) for places in draw_places(members, self.draws.count).values()]
+        parts = [embeddings for _, embeddings in self._outputs(known, Draws(members, max(firsts) + 1))]
         self.reference = Reference(
             {at: np.concatenate([part[at].float().cpu().numpy() for part in parts]) for at in parts[0]},
             members,
         )
 
-    def _outputs(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, dict[int, Tensor]]]:
-        for batch in batches(self.dataset.sample, chosen, self.draws.count):
-            yield self.draws.outputs(self.inputs.clouds(batch))
+    def _outputs(self, chosen: np.ndarray, draws: Draws) -> Iterator[tuple[np.ndarray, dict[int, Tensor]]]:
+        for batch in batches(self.dataset.sample, chosen, draws.count):
+            yield draws.outputs(self.inputs.clouds(batch))
 
     def temperature_and_usual(self, log_factors: np.ndarray | None) -> tuple[float, Usual]:
         rows = self.dataset.sample.rows[self.dataset.validation]
         parts = [
             (logits.astype(np.float32), self.reference.distances(embeddings))
-            for logits, embeddings in self._outputs(self.dataset.validation)
+            for logits, embeddings in self._outputs(self.dataset.validation, self.draws)
         ]
         logits, distances = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
         temperature = fit_temperature(logits, rows["channel"], rows["weight"], log_factors)
@@ -87,7 +89,7 @@ class _Calibrator:
         rows, at = self.dataset.sample.rows[chosen], 0
         draws = np.empty((self.draws.count, len(rows), len(self.inputs.config.channels)), np.float32)
         distances = np.full((len(self.members), len(rows)), np.nan, np.float32)
-        for logits, embeddings in self._outputs(chosen):
+        for logits, embeddings in self._outputs(chosen, self.draws):
             part = slice(at, at := at + logits.shape[1])
             draws[:, part] = probabilities(logits, temperature).draws
             distances[list(embeddings), part] = self.reference.distances(embeddings)
