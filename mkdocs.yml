@@ -15,6 +15,7 @@ nav:
       - docs/config.md
       - docs/output.md
       - docs/fractions.md
+      - docs/systematics.md
       - docs/sets.md
       - docs/stress.md
       - docs/clusters.md

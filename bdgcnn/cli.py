@@ -69,6 +69,7 @@ USUAL = (DEVICE, SET, OVERWRITE)
 PREDICT = (
     flag("--save-draws", "also write each draw's probabilities"),
     flag("--score-fitted", "also score the events that the network was trained on"),
+    flag("--systematics", "also write the probabilities at ±1σ of each declared systematic"),
     option("--shard", "do every N-th file, from the K-th on", "K/N", type=_shard, default=(1, 1)),
 )
 DEMO = option("--output", "the folder to write to (default: runs/demo)", "DIR", default="runs/demo")
@@ -78,12 +79,19 @@ INSPECT = (
     flag("--all", "list every branch, however many there are", dest="everything"),
     option("--starter-config", "write a draft config here", "C.yaml"),
 )
-SIMULATION = option(
-    "--simulation", "labelled files for the templates (default: the run's)", "FILE", **SEVERAL
+FRACTIONS = (
+    option("files", "the data, or the ntuples that predict wrote of them", "FILE", nargs="*"),
+    OUTPUT,
+    option("--simulation", "labelled files or their ntuples (default: the run's files)", "FILE", **SEVERAL),
+    option("--constrain", "also bin in these, to measure nuisances", "OBSERVER", **SEVERAL, default=[]),
+    option("--by", "fit the yields in bins of this", "OBSERVER"),
+    option("--edges", "of those bins", "X", type=float, **SEVERAL, default=[]),
+    option("--expected", "read no data, and give the errors to expect from N events", "N", type=float),
+    option("--priors", "their mix of channels (default: the simulation's)", "P"),
 )
 STRESS = (
     option("--also", "further runs to put through the same", "RUN", **SEVERAL, default=[]),
-    option("--config", "take the section `stress` from this config, not the run's", "C.yaml"),
+    option("--config", "take `stress` and `systematics` from this config, not the run's", "C.yaml"),
     option("--only", "do one half of the study", choices=["shifts", "refits"]),
 )
 SELECT = (
@@ -111,12 +119,12 @@ COMMANDS: dict[str, tuple[str, list[Option]]] = {
     "evaluate": ("write the report for labelled files", [RUN, LABELLED, OUTPUT, *SCORING, *USUAL]),
     "demo": ("train and predict on the bundled sample", [DEMO, SET, OVERWRITE]),
     "inspect": ("list a file's trees and branches, and draft a config", [*INSPECT, OVERWRITE]),
-    "fractions": ("fit the channels' fractions", [RUN, FILES, OUTPUT, SIMULATION, WITHOUT, DRAWS, *USUAL]),
+    "fractions": ("fit the channels' fractions and the nuisances", [RUN, *FRACTIONS, WITHOUT, DRAWS, *USUAL]),
     "stress": ("try shifts and refits", [RUN, LABELLED, OUTPUT, *STRESS, WITHOUT, *SCORING, *USUAL]),
     "recalibrate": ("calibrate a run on new labelled files, into a new run", [RUN, LABELLED, OUTPUT, *USUAL]),
     "select": ("rank the events whose labels would teach most", [RUN, FILES, *SELECT, DRAWS, *USUAL]),
     "compare": ("put runs side by side on the same events", [RUNS, OUTPUT, *COMPARE, DRAWS, ALPHA, *USUAL]),
-    "join": ("make one run of members that were trained as separate jobs", [RUNS, OUTPUT, *USUAL]),
+    "join": ("make one run of members or folds that were trained as separate jobs", [RUNS, OUTPUT, *USUAL]),
     "error-bars": ("test the posterior's width by retraining", [CONFIG, OUTPUT, *PARTS, SET, OVERWRITE]),
     "prior-check": ("show what networks drawn from the prior predict", [CONFIG, OUTPUT, SET, OVERWRITE]),
     "export": ("write one ONNX file, checked against predict", [RUN, *EXPORT, DRAWS, ALPHA, SET, OVERWRITE]),
@@ -131,6 +139,7 @@ SUBMIT = (
     option("--job-folder", "holds scripts and logs (%(default)s)", "DIR", default="bdgcnn-jobs"),
     option("--shards", "spread predict's files over N jobs", **POSITIVE),
     flag("--members", "train each member as a job, then join them"),
+    flag("--folds", "train each fold as a job, then join them"),
     option("--at-once", "run at most N of those jobs at a time", **POSITIVE),
     option("--gpus", "on each node", "N", type=resources.count, default=0),
     option("--processes", "of train, on each node (default: one for each GPU, or 1)", **POSITIVE),

@@ -58,21 +58,23 @@ training:
     flip: [u, v]
     drop_points: 0.05
 
-stress:
-  shifts:
-    light_yield:
-      strengths: [-0.1, -0.05, 0.05, 0.1]
-      keep: hit_s * (1 + strength) >= 10  # the readout threshold
-      set:
-        hit_s: hit_s * (1 + strength)
-        hit_c: hit_c * (1 + strength)
-    smeared_time:
-      strengths: [0.05, 0.1, 0.2, 0.4]  # ns
-      set:
-        hit_time: hit_time + strength * normal(event, hit_theta, hit_phi)
-    dead_cells:
-      strengths: [0.01, 0.03, 0.1]
-      keep: uniform(hit_theta, hit_phi) >= strength  # the same cells in every event
+# How the detector may differ from its simulation. `strength` is sigma times a standard normal number.
+systematics:
+  light_yield:
+    sigma: 0.1
+    keep: hit_s * (1 + strength) >= 10  # the readout threshold
+    set:
+      hit_s: hit_s * (1 + strength)
+      hit_c: hit_c * (1 + strength)
+  smeared_time:
+    sigma: 0.1  # ns
+    one_sided: true
+    set:
+      hit_time: hit_time + strength * normal(event, hit_theta, hit_phi)
+  dead_cells:
+    sigma: 0.01
+    one_sided: true
+    keep: uniform(hit_theta, hit_phi) >= strength  # the same cells in every event
 
 report:
   heading: Z → ττ and qq̄, simplified dual-readout calorimeter

@@ -21,7 +21,10 @@ def study(run: Run, file: str, known: Config, missing: str) -> str:
     assert run.model.reference and run.model.usual
     stream = run.stream(given_sources(file), known, labelled=True, first_split=TEST)
     for scored in scorer.score_all(stream, "scoring", stream.new_findings()):
-        given = scored.predictions, run.model.reference.distances(scored.embeddings)
+        given = (
+            scored.predictions,
+            run.model.reference.distances(scored.embeddings, scored.batch.rows["fold"]),
+        )
         scaled = [run.model.usual.scores(measure, *given) for measure in MEASURES]
         rows = scored.batch.rows
         parts.append([rows["channel"], rows["weight"], scored.ood_pvalues, *scaled, *measures(*given)])

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 from pathlib import Path
@@ -38,10 +39,6 @@ def test_the_worked_page_runs_and_finds_the_fractions(tmp_path, monkeypatch, cli
         "points.max=16",
         "model.widths=[16, 16]",
     ]
-    quick += [
-        f"stress.shifts.{name}"
-        for name in ("light_yield.strengths=0.05", "smeared_time.strengths=0.1", "dead_cells.strengths=0.01")
-    ]
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs" / "demo.yaml").write_text(
         dump_config(load_config(DOCS.parent / "configs" / "demo.yaml", quick))
@@ -53,13 +50,17 @@ def test_the_worked_page_runs_and_finds_the_fractions(tmp_path, monkeypatch, cli
         if language == "python":
             exec(code, names)
         else:
-            status, text = cli(*shlex.split(code.removeprefix("bdgcnn ")))
-            assert status == 0, text
+            for command in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
+                status, text = cli(*shlex.split(command.removeprefix("bdgcnn ")))
+                assert status == 0, text
     true = np.bincount(names["recorded"]["channel"]) / len(names["recorded"])
-    assert list(names["fit"]["channels"])[8] == "unclaimed"
-    for fraction, channel in zip(true, names["fit"]["channels"].values(), strict=True):
+    fit = json.loads(Path("runs/taus/fractions/fractions.json").read_text())
+    assert list(fit["channels"])[8] == "unclaimed"
+    for fraction, channel in zip(true, fit["channels"].values(), strict=True):
         assert abs(channel["fraction"] - fraction) < 3 * channel["error"] < 0.2
-    assert names["study"]["shifts"]["light_yield"][0]["channels"]["pi_pi0"]["fraction_shift"]
+    assert (
+        abs(fit["nuisances"]["light_yield"]["value"] + 1) < 3 * fit["nuisances"]["light_yield"]["error"] < 1
+    )
 
 
 def test_the_yield_recipe_closes_on_another_mix_than_the_trainings(training_file, tmp_path, no_figures):

@@ -10,12 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from bdgcnn.data.shifts import Shifts
 from bdgcnn.data.splits import TRAIN
 from bdgcnn.data.streams import CheckedFile, Events, EventStream
 from bdgcnn.errors import InputError, JobError
+from bdgcnn.io.fit_tree import FIT_TREE, knots_of
 from bdgcnn.io.ntuple import (
     FRIENDS,
     NTUPLE_FORMAT,
+    SUFFIX,
+    TREE,
+    Columns,
     NtupleWriter,
     add_friends,
     read_friends,
@@ -23,6 +28,7 @@ from bdgcnn.io.ntuple import (
 )
 from bdgcnn.io.sources import Files, Source, given_sources
 from bdgcnn.model import Run
+from bdgcnn.model.chunks import ScoredChunk
 from bdgcnn.model.columns import ntuple_columns
 from bdgcnn.model.scoring import Scorer
 from bdgcnn.outputs import atomic_file, check_free, check_not_read, check_writable, plain_json
@@ -37,7 +43,7 @@ def pair_up(files: Files, folder: Path) -> Pairs:
     """Each of the input `files` with the path of its ntuple in `folder`."""
     sources = given_sources(files)
     # When a job that writes beside its inputs starts again, *.root matches what it has finished.
-    plain = [source for source in sources if not source.location.endswith(".bdgcnn.root")]
+    plain = [source for source in sources if not source.location.endswith(SUFFIX)]
     own = {os.path.realpath(path) for path in _output_paths(plain, folder)} if plain else set()
     sources = [
         source
@@ -53,8 +59,8 @@ def _output_paths(sources: Sequence[Source], folder: Path) -> list[Path]:
     relative = [str(source.path.relative_to(parent)).removesuffix(".root") for source in sources]
     name, count = Counter(relative).most_common(1)[0]
     if count > 1:
-        raise InputError(f"Two inputs would both be written to {name}.bdgcnn.root. Predict them apart.")
-    return [folder / f"{name}.bdgcnn.root" for name in relative]
+        raise InputError(f"Two inputs would both be written to {name}{SUFFIX}. Predict them apart.")
+    return [folder / f"{name}{SUFFIX}" for name in relative]
 
 
 def _stored_metadata(path: Path) -> dict[str, Any]:
@@ -101,7 +107,8 @@ class FittedShare:
             return f"{facts} and have status bit 16. They look better separated than any data can be."
         return (
             f"{facts}. They have status bit 16 and are not scored, so divide the weights of the others by "
-            f"{1 - self.weight_share:.4f}. --score-fitted scores them."
+            f"{1 - self.weight_share:.4f}. To have every event scored fairly, train with training.folds: 5. "
+            "--score-fitted scores them as they are."
         )
 
 
@@ -112,16 +119,27 @@ class NtupleMaker:
     Attributes:
         save_draws: also write each draw's probabilities.
         score_fitted: also score the rows that the network was trained on.
+        systematics: also score them under the declared systematics.
     """
 
     run: Run
     scorer: Scorer
     save_draws: bool
     score_fitted: bool
+    systematics: bool = False
 
     def stream(self, sources: Sequence[Source]) -> EventStream:
         """The events of the files `sources`, with the rows that are to be scored chosen."""
-        return self.run.to_predict(sources, self.scorer, self.score_fitted)
+        return self.run.to_predict(sources, self.scorer, self.score_fitted, self.systematics)
+
+    @property
+    def _systematics(self) -> Shifts:
+        return self.scorer.config.systematics if self.systematics else {}
+
+    def _trees(self, events: Events) -> dict[str, Columns]:
+        chunk = ScoredChunk(self.scorer, events)
+        for_fit = chunk.fit_rows(knots_of(self._systematics)).columns(events.sample.rows, events.splits)
+        return {TREE: ntuple_columns(chunk, self.save_draws, self.systematics), FIT_TREE: for_fit}
 
     def recipe(self, file: CheckedFile) -> dict[str, Any]:
         """All that decides the ntuple of `file`. A finished ntuple is kept if it stores the same."""
@@ -139,6 +157,7 @@ class NtupleMaker:
             "seed": config.seed,
             "save_draws": self.save_draws,
             "score_fitted": self.score_fitted,
+            "systematics": {name: shift.model_dump() for name, shift in self._systematics.items()},
             "source_file": str(file.source),
             "source_tree": file.tree,
             "source_identity": file.identity,
@@ -153,9 +172,9 @@ class NtupleMaker:
         (file,) = stream.files
         findings = stream.new_findings(uses_weights=False)
         with atomic_file(target, overwrite) as handle:
-            writer = NtupleWriter(handle, ntuple_columns(self.scorer, file.example, self.save_draws))
+            writer = NtupleWriter(handle, self._trees(file.example))
             for events in stream.read(file.source.path.name, findings):
-                writer.add(ntuple_columns(self.scorer, events, self.save_draws))
+                writer.add(self._trees(events))
                 fitted.add(events)
             # The rows that are left out are told of here, with their weight.
             findings.left_out = 0
@@ -164,6 +183,9 @@ class NtupleMaker:
             outcome = {
                 "device": self.scorer.facts["device"],
                 "priors_source": self.scorer.assumed.source,
+                "weight": file.weight,
+                "lacking": file.lacking,
+                "input_warnings": findings.input_warnings,
                 "counts": counts,
                 "fitted": dataclasses.asdict(fitted) | {"weight_share": fitted.weight_share},
                 "warnings": self.scorer.warnings + findings.warnings + notes,

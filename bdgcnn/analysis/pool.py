@@ -78,6 +78,8 @@ class Pool:
         seen = 0
         for events in stream.read("scoring", self.findings):
             copies = _copies(events)
+            # Distances need one embedding for all, and these events are new to every fold.
+            events.sample.rows["fold"] = 0
             for scored in scorer.score(events.sample, events.chosen):
                 table = self._describe(scored)
                 table["bdgcnn_place"] = seen + np.arange(len(scored.batch))  # its position in `everything`

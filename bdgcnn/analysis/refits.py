@@ -59,7 +59,7 @@ def _refit(scorer: Scorer, dataset: Dataset, assumption: Assumption) -> Draws:
                 label_noise=assumption.label_noise or config.training.label_noise,
             ),
         )
-        member = Member.untrained(changed, trained.device)
+        member = Member.untrained(changed, trained.device, trained.fold)
         member.posterior.load_state_dict(trained.posterior.state_dict())
         for layer in bayesian_layers(member.network):
             scale = assumption.prior_scale * math.exp(layer.prior_log_scale.item())

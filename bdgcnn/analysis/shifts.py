@@ -1,12 +1,12 @@
 """One run's results on the same events, as stored and under each shift."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bdgcnn.analysis.samples import cells_of, fates_of, with_unclaimed
+from bdgcnn.analysis.samples import check_other_weights, fates_of, with_unclaimed
 from bdgcnn.config.channels import UNCLAIMED_NAME
 from bdgcnn.data.repeats import first_copies, with_channel
 from bdgcnn.data.sample import Sample
@@ -32,7 +32,7 @@ class StudyEvents:
         wanted: [all the stream's rows], true for those of the study. The other arrays have only those.
         channels, is_scored: each row's position in `names`, and whether it can be scored as it is stored.
         stored_weights: the event weights, with that of each repeat moved to its first copy.
-        event_weights: the same, scaled to the mix of `--priors`.
+        factors: [names], what scales those to the mix of `--priors`.
     """
 
     stream: EventStream
@@ -42,7 +42,7 @@ class StudyEvents:
     channels: np.ndarray
     is_scored: np.ndarray
     stored_weights: np.ndarray
-    event_weights: np.ndarray
+    factors: np.ndarray
 
     @classmethod
     def of(cls, scorer: Scorer, stream: EventStream) -> "StudyEvents":
@@ -73,22 +73,28 @@ class StudyEvents:
         wanted[wanted] = kept
         channels, stored, scored = (column[kept] for column in (channels, stored, scored))
         factors = _factors_to_mix(scorer, stream, len(names), channels[scored], stored[scored])
-        return cls(stream, findings, names, wanted, channels, scored, stored, stored * factors[channels])
-
-    def shifted(self, shift: Shifted | None) -> EventStream:
-        """All the rows of the same files, under that `shift`."""
-        return EventStream(self.stream.sources, self.stream.config, labelled=True, shift=shift)
+        return cls(stream, findings, names, wanted, channels, scored, stored, factors)
 
     def samples(self, shift: Shifted | None) -> Iterator[Sample]:
-        """The study's rows under `shift`, with their stored channels and event weights whatever it does."""
+        """The study's rows under `shift`. Only a shift of the weights changes their event weights."""
         read = taken = 0
-        for events in self.shifted(shift).read(f"{shift.name} {shift.strength:g}" if shift else "as stored"):
-            sample = events.sample.take(np.flatnonzero(self.wanted[read : read + len(events.sample)]))
-            sample.rows["channel"] = self.channels[taken : taken + len(sample)]
-            sample.rows["weight"] = self.event_weights[taken : taken + len(sample)]
+        for events in self.stream.read(f"{shift.name} {shift.strength:g}" if shift else "as stored"):
+            wanted = np.flatnonzero(self.wanted[read : read + len(events.sample)])
+            sample = events.under([shift] if shift else []).take(wanted)
+            own = slice(taken, taken + len(sample))
+            sample.rows["channel"] = self.channels[own]
+            if shift and shift.shift.weight:
+                sample.rows["weight"] *= self.factors[self.channels[own]]
+            else:
+                sample.rows["weight"] = self.event_weights[own]
             read += len(events.sample)
             taken += len(sample)
             yield sample
+
+    @property
+    def event_weights(self) -> np.ndarray:
+        """The `stored_weights`, scaled to the mix of `--priors`."""
+        return self.stored_weights * self.factors[self.channels]
 
 
 def _factors_to_mix(
@@ -114,11 +120,13 @@ def _factors_to_mix(
 
 @dataclass(frozen=True)
 class _Outcome:
-    """`scored` has a flag for each of the study's events, and `cells` a column for each that is set."""
+    """`cells` has a column for each event that is `scored`. The other arrays have all the events."""
 
     board: Scoreboard
     cells: np.ndarray
     scored: np.ndarray
+    channels: np.ndarray
+    weights: np.ndarray
 
 
 class ShiftStudy:
@@ -132,7 +140,7 @@ class ShiftStudy:
     def __init__(self, scorer: Scorer, events: StudyEvents, free: np.ndarray) -> None:
         self._scorer = scorer
         self._events = events
-        self._nominal = self._score(None)
+        self._nominal = self._score(events.samples(None))
         count = len(events.names)
         self._templates = Simulation(
             self._nominal.cells,
@@ -164,20 +172,27 @@ class ShiftStudy:
             return [f"The fits leave out {', '.join(absent)}, of which these files have no events."]
         return []
 
-    def _score(self, shift: Shifted | None) -> _Outcome:
+    def _score(self, samples: Iterable[Sample]) -> _Outcome:
         board = self._scorer.scoreboard()
-        flags = []
-        cells = [np.zeros((1 + self._scorer.draws, 0), np.int16)]
-        for sample in self._events.samples(shift):
-            flags.append(sample.is_scored)
+        parts = []
+        cells = [np.zeros((1, 0), np.int16)]
+        for sample in samples:
+            parts.append((sample.is_scored, sample.rows["channel"].copy(), sample.rows["weight"].copy()))
             for scored in self._scorer.score(sample, np.flatnonzero(sample.is_scored)):
                 scored.add_to(board, scored.batch.rows["channel"] < len(self._scorer.model.channels))
-                cells.append(cells_of(scored))
-        return _Outcome(board, np.concatenate(cells, axis=1), np.concatenate(flags))
+                cells.append(scored.cells[:1])
+        return _Outcome(board, np.concatenate(cells, axis=1), *map(np.concatenate, zip(*parts, strict=True)))
 
-    def results(self, shift: Shifted | None) -> dict[str, Any]:
-        """The figures for stress.json under that `shift` or, without one, of the events as stored."""
-        outcome = self._score(shift) if shift else self._nominal
+    def results(self, shift: Shifted | None, other: StudyEvents | None = None) -> dict[str, Any]:
+        """The figures for stress.json under that `shift` or, without one, of the events as stored.
+
+        If the shift names other files, `other` has their events.
+        """
+        outcome = self._nominal
+        if shift:
+            outcome = self._score(other.samples(None) if other else self._events.samples(shift))
+            if shift.shift.weight:
+                check_other_weights(shift.name, outcome.weights, self._nominal.weights)
         if not outcome.board.events["weight"].sum() > 0:
             return {"events": 0}
         result = outcome.board.performance(())
@@ -186,7 +201,7 @@ class ShiftStudy:
             for name, own in zip(self._scorer.model.channels.names, result.channels, strict=True)
         }
         if not self._why_no_fit:
-            for name, fitted in self._fractions(outcome):
+            for name, fitted in self._fractions(outcome, is_paired=other is None):
                 channels[name] = channels.get(name, {}) | fitted
         return {
             "events": result.events,
@@ -196,23 +211,38 @@ class ShiftStudy:
             "channels": channels,
         }
 
+    def _as_data(self, outcome: _Outcome) -> np.ndarray:
+        """[events]: its weights, scaled so that each channel has the unshifted total before the cut."""
+        count = len(self._scorer.model.channels) + 1
+        wanted = np.bincount(self._nominal.channels, self._nominal.weights, count)
+        return outcome.weights * factors_for_mix(wanted, outcome.channels, outcome.weights)[outcome.channels]
+
     def _fit_to(self, outcome: _Outcome) -> FractionFit:
-        data = Counts.of(
-            outcome.cells, self._events.event_weights[outcome.scored], self._templates.cell_count
-        )
+        data = Counts.of(outcome.cells, self._as_data(outcome)[outcome.scored], self._templates.grid.size)
         return FractionFit(self._templates, data, self._fitted)
 
-    def _fractions(self, outcome: _Outcome) -> Iterator[tuple[str, dict[str, float]]]:
+    def _fractions(self, outcome: _Outcome, is_paired: bool) -> Iterator[tuple[str, dict[str, float]]]:
+        if not np.isin(self._fitted, outcome.channels).all():
+            return  # another simulation that lacks a channel has other fractions to begin with
         nominal, shifted = self._fit_to(self._nominal), self._fit_to(outcome)
-        # Only the events that change bins, or are lost or gained, make the change uncertain.
-        moves = np.zeros((len(outcome.scored), len(self._fitted)))
-        for sign, own in ((1, outcome), (-1, self._nominal)):
-            moves[own.scored] += sign * nominal.response.T[nominal.bin_of_cell[own.cells[0]]]
-        errors = np.linalg.norm(moves * self._events.event_weights[:, None], axis=0)
+
+        def moves(own: _Outcome) -> np.ndarray:
+            """[events, channels]: how far each event moves the fractions, beyond its channel's average."""
+            by_event = np.zeros((len(own.scored), len(self._fitted)))
+            by_event[own.scored] = nominal.response.T[nominal.binning.bin_of_cell[own.cells[0]]]
+            weights = self._as_data(own)
+            for channel in np.unique(own.channels[weights != 0]):
+                inside = own.channels == channel
+                by_event[inside] -= np.average(by_event[inside], axis=0, weights=weights[inside])
+            return by_event * weights[:, None]
+
+        # Of the same events, only those that change bins, or are lost or gained, make the change uncertain.
+        after, before = moves(outcome), moves(self._nominal)
+        errors = np.linalg.norm(after - before if is_paired else np.concatenate([after, before]), axis=0)
         for at, channel in enumerate(self._fitted):
             figures = {
-                "fraction": shifted.fractions[at],
-                "fraction_shift": shifted.fractions[at] - nominal.fractions[at],
+                "fraction": shifted.fractions.values[at],
+                "fraction_shift": shifted.fractions.values[at] - nominal.fractions.values[at],
                 "fraction_shift_error": errors[at],
             }
             yield self._events.names[channel], figures

@@ -1,4 +1,4 @@
-"""`train` and `predict` cut into jobs: one for each member, or for each share of the files."""
+"""`train` and `predict` cut into jobs: one for each member or fold, or for each share of the files."""
 
 import json
 import shlex
@@ -46,30 +46,47 @@ class TrainingJobs:
     def as_one_job(self) -> Work:
         """One job that trains all members, or none if the run is finished."""
         step = Step("train", self._command(), run=shlex.quote(str(self.output)), resumes=True)
-        if self._is_done(self.output, self.config.posterior.member):
+        if self._is_done(self.output, self.config):
             return Work([], outputs=1, missing=[], frozen=self._frozen())
         return Work([step], outputs=1, missing=[str(self.output)], frozen=self._frozen())
 
     def as_member_jobs(self) -> Work:
         """A job for each member that is not finished, and then one that joins them into the run."""
         spec = self.config.posterior
-        if spec.member or spec.members == 1:
-            raise InputError("--members needs posterior.members of 2 or more, and no posterior.member.")
+        if spec.member or spec.members == 1 or self.config.training.fold is not None:
+            raise InputError(
+                "--members needs posterior.members of 2 or more, and no posterior.member or training.fold."
+            )
+        parts = {
+            at: self.config.replace(posterior=spec.replace(member=at)) for at in range(1, spec.members + 1)
+        }
+        return self._in_parts("member", "posterior.member", parts)
+
+    def as_fold_jobs(self) -> Work:
+        """A job for each fold that is not finished, and then one that joins them into the run."""
+        spec = self.config.training
+        if spec.fold is not None or spec.folds == 1:
+            raise InputError("--folds needs training.folds of 2 or more, and no training.fold.")
+        parts = {at: self.config.replace(training=spec.replace(fold=at)) for at in range(spec.folds)}
+        return self._in_parts("fold", "training.fold", parts)
+
+    def _in_parts(self, kind: str, key: str, parts: dict[int, Config]) -> Work:
+        """The jobs for `parts`, each a `kind` of part whose config has its number under `key`."""
         if (self.output / CHECKPOINT).exists():
             raise InputError(
-                f"{self.output} holds an unfinished training of all members. Continue it without --members, "
+                f"{self.output} holds an unfinished training of all {kind}s. Continue it without --{kind}s, "
                 "or choose another output."
             )
         # Beside the run, so that they and `join` share one cache.
-        stem = f"{self.output}_member_"
-        folders = {number: Path(f"{stem}{number}") for number in range(1, spec.members + 1)}
+        stem = f"{self.output}_{kind}_"
+        folders = {number: Path(f"{stem}{number}") for number in parts}
         # `join` may have been stopped before its report.
-        if self._is_done(self.output, None) and (self.output / "metrics.json").exists():
+        if self._is_done(self.output, self.config) and (self.output / "metrics.json").exists():
             return Work([], outputs=len(folders) + 1, missing=[])
-        numbers = [number for number, folder in folders.items() if not self._is_done(folder, number)]
+        numbers = [number for number, folder in folders.items() if not self._is_done(folder, parts[number])]
         # --set reads YAML, so the path has quotes of its own inside the shell's.
         output = shlex.quote("output=" + _yaml(stem).removesuffix('"')) + TASK + shlex.quote('"')
-        command = [*self._command(), f"--set posterior.member={TASK}", f"--set {output}"]
+        command = [*self._command(), f"--set {key}={TASK}", f"--set {output}"]
         train = Step("train", command, numbers, run=shlex.quote(stem) + TASK, resumes=True)
         join = Step("join", self._join_command(list(folders.values())), run=shlex.quote(str(self.output)))
         return Work(
@@ -98,9 +115,8 @@ class TrainingJobs:
         """The config as it is now, so that a later edit, or a new match of a glob, does not reach the job."""
         return {"config.yaml": dump_config(self.config.with_data(files=self._files()))}
 
-    def _is_done(self, folder: Path, member: int | None) -> bool:
-        """Whether the folder holds this very run. Another run there is an error without --overwrite."""
-        config = self.config.replace(posterior=self.config.posterior.replace(member=member))
+    def _is_done(self, folder: Path, config: Config) -> bool:
+        """Whether the folder holds the run of `config`. Another run there is an error without --overwrite."""
         checked_run_folder(folder, overwrite=True, reads=self.plan.inputs)
         if (folder / CHECKPOINT).exists():
             if not self.plan.overwrite:

@@ -98,6 +98,10 @@ def prepare(
 
     entrants = {name: enter(run) for name, run in by_name(loaded).items()}
     combination = None
+    if average and first.config.training.folds > 1:
+        raise InputError(
+            "--average is for runs without training.folds. `bdgcnn join` mixes others in equal shares."
+        )
     if average:
         # The mixture is of the runs as they were trained, wherever their files now are.
         training = first.config.with_data(files=config.data.files, cache=config.data.cache)

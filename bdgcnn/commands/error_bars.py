@@ -164,6 +164,8 @@ def prepare(
     loaded = load_config(config, settings)
     if loaded.posterior.warm_start:
         raise InputError("posterior.warm_start would tie the trainings together. Set it to null.")
+    # The parts take the place of folds.
+    loaded = loaded.replace(training=loaded.training.replace(folds=1, fold=None))
     check_can_start(loaded)
     stream = EventStream.of_config(loaded)
     folder = OutputFolder.checked(output, FILES, overwrite, [*files_named(config), *stream.locations])

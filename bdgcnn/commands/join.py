@@ -8,7 +8,7 @@ from pathlib import Path
 from bdgcnn.config import with_settings
 from bdgcnn.errors import InputError
 from bdgcnn.model import GivenRun, Run, as_run
-from bdgcnn.model.members import Member
+from bdgcnn.model.members import Member, by_fold
 from bdgcnn.posterior.bootstrap import Bootstrap
 from bdgcnn.progress import log
 from bdgcnn.training.joining import Combination
@@ -58,15 +58,28 @@ def prepare(
     if not loaded:
         raise InputError("Give the runs to combine.")
     members = [dataclasses.replace(member, share=1.0) for run in loaded for member in run.model.members]
+    members.sort(key=lambda member: member.fold or 0)
     networks = {member.posterior.draws(0, 1).cpu().numpy().tobytes() for member in members}
     if len(networks) < len(members):
-        raise InputError("join: the same member is given twice. Give each job its own posterior.member.")
-    planned = max(run.config.posterior.members for run in loaded)
-    if len(members) < planned:
-        log.warning("Joining %d members, where posterior.members is %d.", len(members), planned)
-    draws = max(run.config.posterior.draws for run in loaded)
-    if len(members) != planned:
-        draws += -draws % len(members)  # so that each member has as many
-    members = [_as_one_of(member, len(members)) for member in members]
+        raise InputError(
+            "join: the same member is given twice. Give each job its own posterior.member or training.fold."
+        )
     combination = Combination.checked(loaded, with_settings(loaded[0].config, settings), output, overwrite)
-    return JoinPlan(combination, members, draws)
+    count = _members_of_each_fold(members, loaded[0].config.training.folds)
+    planned = max(run.config.posterior.members for run in loaded)
+    if count < planned:
+        log.warning("Joining %d members, where posterior.members is %d.", count, planned)
+    draws = max(run.config.posterior.draws for run in loaded)
+    if count != planned:
+        draws += -draws % count  # so that each member has as many
+    return JoinPlan(combination, [_as_one_of(member, count) for member in members], draws)
+
+
+def _members_of_each_fold(members: Sequence[Member], folds: int) -> int:
+    counts = [len(by_fold(members).get(fold, ())) for fold in range(folds)]
+    if min(counts) < max(counts):
+        raise InputError(
+            f"join: fold {counts.index(min(counts))} has {min(counts)} member(s), and another has "
+            f"{max(counts)}. Give the runs of all {folds} folds."
+        )
+    return counts[0]

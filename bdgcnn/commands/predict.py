@@ -21,6 +21,7 @@ def prepare(
     draws: int | None = None,
     save_draws: bool = False,
     score_fitted: bool = False,
+    systematics: bool = False,
     alpha: float | None = None,
     priors: GivenMix | None = None,
     shard: tuple[int, int] = (1, 1),
@@ -39,6 +40,7 @@ def prepare(
         draws: how many networks to draw from the posterior; by default the run's number.
         save_draws: also write each draw's probabilities.
         score_fitted: also score the rows that the network was trained on.
+        systematics: also write the probabilities at ±1σ of each declared systematic.
         alpha: the share of each channel that the sets miss; by default the run's.
         priors: the mix of channels to assume: "pdg", a mapping, or a file.
         shard: (k, n) does every n-th file from the k-th on, under the names that one job would give them.
@@ -54,6 +56,6 @@ def prepare(
     scorer = run.scorer(with_settings(run.config, settings), draws, alpha, priors)
     if not run.model.reference:
         log.warning("This run stored too little for bdgcnn_ood_pvalue. %s", run.upgrade_step)
-    maker = NtupleMaker(run, scorer, save_draws, score_fitted)
+    maker = NtupleMaker(run, scorer, save_draws, score_fitted, systematics)
     own = slice(number - 1, None, shards)
     return PredictionPlan.checked(maker, pair_up(files, folder), own, folder, overwrite, files_named(priors))

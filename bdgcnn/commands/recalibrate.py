@@ -101,7 +101,7 @@ def prepare(
     else:
         seen = run.provenance.seen
         _check_are_new(run, sources, config)
-    stream = EventStream(own or sources, config.with_data(split=SPLIT), labelled=True).check()
+    stream = EventStream.of_config(config.with_data(split=SPLIT), own or sources)
     return RecalibrationPlan(run, stream, seen, folder)
 
 
@@ -122,7 +122,9 @@ def _as_own_files(run: Run, sources: Sequence[Source], config: Config) -> list[S
 
 def _check_are_new(run: Run, sources: Sequence[Source], config: Config) -> None:
     for source in sources:
-        stream = run.stream([source], config, labelled=True, first_split=TEST, needs_dropped_rows=False)
+        stream = run.stream(
+            [source], config, labelled=True, first_split=TEST, needs_dropped_rows=False, out_of_fold=False
+        )
         findings = stream.survey()
         if findings.left_out > CHANCE_OVERLAP * (findings.left_out + findings.chosen):
             raise InputError(

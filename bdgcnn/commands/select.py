@@ -80,8 +80,8 @@ class SelectionPlan:
             atomic_file(self.target, self.overwrite) as file,
             atomic_file(self.target.with_suffix(".png"), self.overwrite) as picture,
         ):
-            writer = NtupleWriter(file, selection.columns, TREE)
-            writer.add(selection.columns)
+            writer = NtupleWriter(file, {TREE: selection.columns})
+            writer.add({TREE: selection.columns})
             writer.finish(metadata, {"events": selection.events})
             save_png(picture, figure, config.report.heading)
 
@@ -129,7 +129,9 @@ def prepare(
             "select ranks by the disagreement of posterior draws, and here all are one network. Use a run "
             "with several members or another method than point, and two or more --draws."
         )
-    stream = run.stream(sources, scorer.config, labelled=False, first_split=TEST, needs_dropped_rows=False)
+    stream = run.stream(
+        sources, scorer.config, labelled=False, first_split=TEST, needs_dropped_rows=False, out_of_fold=False
+    )
     check_same_copies(stream)
     stream.check_has_events("to choose from")
     return SelectionPlan(scorer, stream, int(count), target, overwrite)

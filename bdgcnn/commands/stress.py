@@ -12,10 +12,11 @@ from bdgcnn.analysis.shifts import ShiftStudy, StudyEvents
 from bdgcnn.config.loading import files_named, with_settings, with_stress_of
 from bdgcnn.config.mix import GivenMix
 from bdgcnn.config.schema import Config, StressSection
-from bdgcnn.data.shifts import Shifted
+from bdgcnn.data.shifts import Shifted, Shifts
+from bdgcnn.data.splits import TEST
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import Files
+from bdgcnn.io.sources import Files, find_sources
 from bdgcnn.model import GivenRun, Run, as_run
 from bdgcnn.model.run import by_name
 from bdgcnn.model.scoring import Scorer
@@ -24,21 +25,24 @@ from bdgcnn.progress import log
 from bdgcnn.reporting.stress import FILES, StressedRun, StressReport, write_stress
 from bdgcnn.training.joining import own_dataset, own_events
 
-Shifts = dict[str, list[Shifted]]
-
 
 @dataclass(frozen=True)
 class _Subject:
-    """One run under study. `training` has its training events, if it is to be refitted."""
+    """One run under study. `training` has its training events, if it is to be refitted.
+
+    `others` has the events of the shifts that name other files, by name and strength.
+    """
 
     run: Run
     scorer: Scorer
     events: StudyEvents
+    others: dict[tuple[str, float], StudyEvents]
     free: np.ndarray
     training: EventStream | None
 
-    def study(self, shifts: Shifts) -> StressedRun:
+    def study(self, spec: StressSection, only: str | None) -> StressedRun:
         scorer = self.scorer
+        shifts = {} if only == "refits" else spec.shifts
         findings = self.events.findings
         findings.log(scorer.name)
         study = ShiftStudy(scorer, self.events, self.free)
@@ -46,9 +50,15 @@ class _Subject:
         for warning in warnings:
             log.warning("%s: %s", scorer.name, warning)
         results = {}
-        for name, steps in shifts.items():
+        for name, shift in shifts.items():
             log.info("%s: shifting %s", scorer.name, name)
-            results[name] = [{"strength": step.strength, **study.results(step)} for step in steps]
+            results[name] = [
+                {
+                    "strength": strength,
+                    **study.results(Shifted(name, shift, strength), self.others.get((name, strength))),
+                }
+                for strength in shift.scanned
+            ]
         refits = None
         if self.training:
             dataset = own_dataset(self.run, self.training, "stress")
@@ -68,16 +78,16 @@ class _Subject:
 
 @dataclass(frozen=True)
 class StressPlan:
-    """The `shifts` and refits that `spec` declares, for each of the `subjects`, reported in `folder`."""
+    """The shifts and refits that `spec` declares, or `only` one kind, for the `subjects`, in `folder`."""
 
     spec: StressSection
-    shifts: Shifts
+    only: str | None
     subjects: dict[str, _Subject]
     folder: OutputFolder
 
     def run(self) -> StressReport:
         """Put each run through the study, and write the report."""
-        results = {name: subject.study(self.shifts) for name, subject in self.subjects.items()}
+        results = {name: subject.study(self.spec, self.only) for name, subject in self.subjects.items()}
         report = StressReport(self.spec, results)
         first = next(iter(self.subjects.values()))
         write_stress(report, self.folder, first.scorer.config.report.heading)
@@ -107,7 +117,7 @@ def prepare(
         files: labelled files; by default the run's test split.
         output: the folder to write to.
         also: further runs, put through the same.
-        config: a config file whose `stress` section replaces the run's.
+        config: a config file whose sections `stress` and `systematics` replace the run's.
         only: "shifts" or "refits".
         without: channels that the fits hold at zero.
         draws: how many networks to draw from the posterior; by default the run's number.
@@ -118,33 +128,38 @@ def prepare(
         overwrite: replace a study in `output`.
     """
     runs = [as_run(one, device) for one in (run, *also)]
-    spec = with_settings(with_stress_of(runs[0].config, config), settings).stress
-    shifts = _shifts(spec, only)
+    declared = with_settings(with_stress_of(runs[0].config, config), settings)
+    spec = declared.stress.replace(shifts=declared.systematics | declared.stress.shifts)
+    if only not in (None, "shifts", "refits"):
+        raise InputError(f"--only is shifts or refits, not {only!r}.")
+    if only == "shifts" and not spec.shifts:
+        raise InputError("No shift is declared. Add systematics to a config, and name it with --config.")
+    shifts = {} if only == "refits" else spec.shifts
     subjects = {}
     reads = files_named(config, priors)
     for name, one in by_name(runs).items():
         free = free_channels(one.channels.names, without)
         scorer = one.scorer(with_settings(one.config.replace(stress=spec), settings), draws, alpha, priors)
-        events = StudyEvents.of(scorer, one.held_out(files, scorer.reading, needs_dropped_rows=True))
-        for steps in shifts.values():
-            events.shifted(steps[0]).check()
+        events = StudyEvents.of(
+            scorer, one.held_out(files, scorer.reading, needs_dropped_rows=True, shifts=shifts)
+        )
+        others = _other_simulations(one, scorer, shifts)
         training = None if only == "shifts" else _training_events(one, scorer.config, output_path(output))
-        subjects[name] = _Subject(one, scorer, events, free, training)
-        reads += [*one.reads, *events.stream.locations]
-    return StressPlan(spec, shifts, subjects, OutputFolder.checked(output, FILES, overwrite, reads))
+        subjects[name] = _Subject(one, scorer, events, others, free, training)
+        reads += [*one.reads, *(name for own in (events, *others.values()) for name in own.stream.locations)]
+    return StressPlan(spec, only, subjects, OutputFolder.checked(output, FILES, overwrite, reads))
 
 
-def _shifts(spec: StressSection, only: str | None) -> Shifts:
-    if only not in (None, "shifts", "refits"):
-        raise InputError(f"--only is shifts or refits, not {only!r}.")
-    if only == "shifts" and not spec.shifts:
-        raise InputError("No shift is declared. Add stress.shifts to a config, and name it with --config.")
-    if only == "refits":
-        return {}
-    return {
-        name: [Shifted(name, shift, strength) for strength in sorted(set(shift.strengths))]
-        for name, shift in spec.shifts.items()
-    }
+def _other_simulations(run: Run, scorer: Scorer, shifts: Shifts) -> dict[tuple[str, float], StudyEvents]:
+    others = {}
+    for name, shift in shifts.items():
+        for strength in shift.scanned if shift.files else ():
+            sources = find_sources(shift.files_at(strength))
+            stream = run.stream(
+                sources, scorer.reading, labelled=True, first_split=TEST, needs_dropped_rows=True
+            )
+            others[name, strength] = StudyEvents.of(scorer, stream)
+    return others
 
 
 def _training_events(run: Run, config: Config, folder: Path) -> EventStream:

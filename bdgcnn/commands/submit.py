@@ -60,6 +60,7 @@ def prepare(
     job_folder: str,
     shards: int | None,
     members: bool,
+    folds: bool,
     processes: int | None,
     **asked: Any,
 ) -> SubmissionPlan:
@@ -74,6 +75,7 @@ def prepare(
         job_folder: below which the job's scripts and logs go.
         shards: over how many jobs `predict` spreads its files.
         members: give each member of a training a job of its own, and then join them.
+        folds: likewise for each fold.
         processes: how many train together on each node; by default one for each GPU, or one.
         **asked: the other attributes of `Resources`.
     """
@@ -82,9 +84,9 @@ def prepare(
     words = [_Word(word) for word in words]
     call = parse(words)
     resources = Resources(processes=processes or asked["gpus"] or 1, **asked)
-    _check_options(call.name, resources, shards, members, list_missing)
+    _check_options(call.name, resources, shards, members, folds, list_missing)
     if call.name == "train":
-        work = _training_work(call, words, resources, members, list_missing)
+        work = _training_work(call, words, resources, members, folds, list_missing)
     else:
         work = _other_work(call, words, resources, shards, list_missing)
     parent = local_path(job_folder).resolve()
@@ -96,14 +98,17 @@ def prepare(
 
 
 def _check_options(
-    name: str, resources: Resources, shards: int | None, members: bool, list_missing: bool
+    name: str, resources: Resources, shards: int | None, members: bool, folds: bool, list_missing: bool
 ) -> None:
     if resources.is_distributed and name != "train":
         hint = " Spread its files over jobs with --shards." if name == "predict" else ""
         raise InputError(f"Only train can use several GPUs, processes or nodes, and {name} cannot.{hint}")
+    if members and folds:
+        raise InputError("Cut the training into jobs either by --members or by --folds.")
     for option, is_given, names in (
         ("--shards", shards, ["predict"]),
         ("--members", members, ["train"]),
+        ("--folds", folds, ["train"]),
         ("--list-missing", list_missing, ["train", "predict"]),
     ):
         if is_given and name not in names:
@@ -123,13 +128,15 @@ def _check_device(device: str, resources: Resources, list_missing: bool) -> None
 
 
 def _training_work(
-    call: Call, words: Sequence[str], resources: Resources, members: bool, list_missing: bool
+    call: Call, words: Sequence[str], resources: Resources, members: bool, folds: bool, list_missing: bool
 ) -> Work:
     """A finished run is no error here, as it is for `train`: it is work that is done."""
     path = call.options["config"]
     plan = TrainingPlan(load_config(path, call.options["settings"]), call.options["overwrite"], [path])
     _check_device(plan.config.training.device, resources, list_missing)
     jobs = TrainingJobs(plan, words, list_missing)
+    if folds:
+        return jobs.as_fold_jobs()
     return jobs.as_member_jobs() if members else jobs.as_one_job()
 
 

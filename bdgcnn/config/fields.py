@@ -90,3 +90,17 @@ Formula = Annotated[str, BeforeValidator(_expression_text), AfterValidator(lambd
 BranchName = Annotated[str, AfterValidator(lambda name: name.strip("`"))]
 ChannelName = Annotated[str, AfterValidator(_channel_name)]
 Location = Annotated[str, Field(pattern=r"^[^\x00]+$"), BeforeValidator(_path_text)]
+
+
+class FileGroup(Section):
+    """One item of `data.files`: paths, globs or URLs, and their channel if all their events share one."""
+
+    files: OneOrMore[Location]
+    channel: ChannelName | None = None
+
+
+def _as_group(given: Any) -> Any:
+    return given if isinstance(given, dict | FileGroup) else {"files": given}
+
+
+FileGroups = OneOrMore[Annotated[FileGroup, BeforeValidator(_as_group)]]

@@ -15,6 +15,7 @@ from bdgcnn.outputs import local_path
 
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_BRACKETS = 20
+SET_AFTER_TRAINING = ("conformal", "ood", "stress", "report", "systematics")
 
 GivenConfig = Config | Mapping[str, Any] | str | Path
 
@@ -71,7 +72,7 @@ def with_settings(config: Config, settings: Sequence[str]) -> Config:
     for setting in _as_list(settings):
         key = setting.partition("=")[0].strip()
         reads_files = key.startswith("data.") and not key.startswith("data.split")
-        if not reads_files and key.partition(".")[0] not in ("conformal", "ood", "stress", "report"):
+        if not reads_files and key.partition(".")[0] not in SET_AFTER_TRAINING:
             raise InputError(
                 f"--set {key}: this is fixed by the training. Keys such as data.cut and conformal.score can "
                 "be set."
@@ -80,13 +81,14 @@ def with_settings(config: Config, settings: Sequence[str]) -> Config:
 
 
 def with_stress_of(config: Config, path: str | Path | None) -> Config:
-    """`config` with the section `stress` of the file `path`, if given. The file need hold nothing else."""
+    """`config` with the `stress` and `systematics` of the file `path`, which need hold nothing else."""
     if path is None:
         return config
     raw = read_yaml(path, "config")
-    if not isinstance(raw, dict) or "stress" not in raw:
-        raise InputError(f"{path} has no section `stress`. Declare the shifts under that key.")
-    return validate(config.model_dump(mode="json") | {"stress": raw["stress"]}, str(path))
+    if not isinstance(raw, dict) or not raw.keys() & {"stress", "systematics"}:
+        raise InputError(f"{path} has no section `stress` or `systematics`. Declare the shifts under one.")
+    sections = {key: raw.get(key) for key in ("stress", "systematics")}
+    return validate(config.model_dump(mode="json") | sections, str(path))
 
 
 def validate(raw: Mapping[str, Any], origin: str) -> Config:

@@ -4,13 +4,14 @@ from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from bdgcnn.config.channels import Channels
+from bdgcnn.config.channels import UNCLAIMED_NAME, Channels
 from bdgcnn.config.fields import (
     BranchName,
     ChannelName,
     Count,
+    FileGroups,
     Formula,
     Fraction,
     Integer,
@@ -23,28 +24,20 @@ from bdgcnn.config.fields import (
     Several,
     Table,
 )
+from bdgcnn.config.shifts import ShiftSection
 from bdgcnn.errors import InputError
-from bdgcnn.expressions import Name, needs, parity, parse, quote
+from bdgcnn.expressions import needs, parity, parse, quote
 from bdgcnn.expressions.parity import NEITHER
 
 # Finding neighbours takes time in proportion to the square of this.
 MAX_CLOUD_POINTS = 20_000
 MAX_DRAWS = 1024
 MAX_DEFINITIONS = 1000
+MAX_SYSTEMATICS = 100
+MAX_FOLDS = 32
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 
 Width = Annotated[Count, Field(le=4096)]
-
-
-class FileGroup(Section):
-    """One item of `data.files`: paths, globs or URLs, and their channel if all their events share one."""
-
-    files: OneOrMore[Location]
-    channel: ChannelName | None = None
-
-
-def _as_group(given: Any) -> Any:
-    return given if isinstance(given, dict | FileGroup) else {"files": given}
 
 
 class SplitSection(Section):
@@ -66,7 +59,7 @@ class SplitSection(Section):
 class DataSection(Section):
     """`data`: which files and events to read, and each event's label, weight and observers."""
 
-    files: OneOrMore[Annotated[FileGroup, BeforeValidator(_as_group)]]
+    files: FileGroups
     tree: str | None = None
     event_id: Several[BranchName] = ()
     objects: Several[BranchName] = ()
@@ -225,6 +218,15 @@ class TrainingSection(Section):
     precision: Literal["float32", "bf16"] = "float32"
     tensorboard: bool = False
     augment: AugmentSection = AugmentSection()
+    systematics: bool = True
+    folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
+    fold: Annotated[Integer, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold is not None and not self.fold < self.folds > 1:
+            raise ValueError(f"fold counts from 0 to folds − 1, and needs folds above 1. It is {self.folds}.")
+        return self
 
 
 class RapsSection(Section):
@@ -269,21 +271,6 @@ class OodSection(Section):
             raise InputError("ood.score: with one network the mutual information is always 0. Use distance.")
 
 
-class ShiftSection(Section):
-    """An item of `stress.shifts`: a declared change of the inputs, tried at several strengths."""
-
-    strengths: Annotated[OneOrMore[Number], Field(max_length=100)]
-    keep: Formula | None = None
-    set: Table[dict[BranchName, Formula]] = {}
-
-    @model_validator(mode="after")
-    def _depends_on_strength(self) -> Self:
-        _, names = needs(filter(None, [*self.set.values(), self.keep]), {})
-        if Name("strength") not in names:
-            raise ValueError("set or keep must use strength, as in set: {energy: energy * (1 + strength)}.")
-        return self
-
-
 class StressSection(Section):
     """`stress`: the shifts and the refits that the command `stress` tries."""
 
@@ -310,6 +297,7 @@ class Config(Section):
     channels: Annotated[dict[ChannelName, Several[Integer]], Field(min_length=2)]
     points: PointsSection
     event_features: Several[Formula] = ()
+    systematics: Table[dict[ChannelName, ShiftSection]] = Field(default={}, max_length=MAX_SYSTEMATICS)
     model: ModelSection = ModelSection()
     posterior: PosteriorSection = PosteriorSection()
     training: TrainingSection = TrainingSection()
@@ -349,6 +337,15 @@ class Config(Section):
         """What the report calls each channel, in the channels' order."""
         return [self.report.titles.get(name, name) for name in self.channels]
 
+    @property
+    def trained_across(self) -> dict[str, ShiftSection]:
+        """The systematics that training and calibration draw values of.
+
+        Other weights and other files are not among them: over their priors, they average to the nominal.
+        """
+        declared = self.systematics.items() if self.training.systematics else ()
+        return {name: shift for name, shift in declared if shift.kind == "inputs"}
+
     def binning_observer(self, observers: np.ndarray, conformal: ConformalSection) -> np.ndarray | None:
         """The values `[events]` in whose bins the sets are calibrated. None if they have no bins.
 
@@ -373,6 +370,15 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _systematics_can_be_fitted(self) -> Self:
+        for name, shift in self.systematics.items():
+            if shift.kind == "inputs" and not shift.sigma:
+                raise ValueError(f"systematics.{name} needs sigma, the strength at one standard deviation.")
+            if name in (*self.channels, UNCLAIMED_NAME):
+                raise ValueError(f"systematics.{name}: the fit has a channel of that name. Choose another.")
+        return self
+
+    @model_validator(mode="after")
     def _bins_are_in_an_observer(self) -> Self:
         if self.conformal.observer and self.conformal.observer not in self.data.observers:
             raise ValueError(f"conformal.observer: add {self.conformal.observer!r} to data.observers too.")
@@ -384,8 +390,15 @@ class Config(Section):
         if shared := [value for value, count in claims.items() if count > 1]:
             raise ValueError(f"channels: the label value {shared[0]} is claimed by more than one channel.")
         of_files = [group.channel for group in self.data.files if group.channel]
+        others = [shift.files for shift in (self.systematics | self.stress.shifts).values() if shift.files]
+        groups = [group for files in others for group in (*files.up, *(files.down or ()))]
+        named = {
+            "data.files": of_files,
+            "a shift's files": [group.channel for group in groups if group.channel],
+            "report.titles": list(self.report.titles),
+        }
         known = ", ".join(self.channels)
-        for key, names in (("data.files", of_files), ("report.titles", list(self.report.titles))):
+        for key, names in named.items():
             if unknown := [name for name in names if name not in self.channels]:
                 raise ValueError(f"{key}: {unknown[0]!r} is not one of the channels {known}.")
         for name, values in self.channels.items():

@@ -5,22 +5,27 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bdgcnn.config import Config
 from bdgcnn.cores import granted_cores
 from bdgcnn.data.layout import starts_of
 from bdgcnn.data.sample import Sample, Tally, row_type
+from bdgcnn.data.shifts import drawn_from_priors
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import check_writable, local_path, shared_folder, to_json
 from bdgcnn.progress import log, progress_bar
 
-FILES = ("tally.json", "rows.bin", "points.bin", "dropped.bin")
+INDEX = "tally.json"
+# How many times each event is stored under the systematics, each time at other values of them.
+VERSIONS = 4
 ROWS_AT_ONCE = 65_536
 HASHES = np.dtype([("content_hash", np.uint64), ("event_hash", np.uint64)])
 
@@ -32,11 +37,13 @@ class Cached(NamedTuple):
         sample: the usable rows, mapped from disk.
         tally: what became of all the rows.
         dropped: the `HASHES` of the rows that are not usable.
+        varied: the same rows under the stream's shifts, `VERSIONS` times; none if it has no shift.
     """
 
     sample: Sample
     tally: Tally
     dropped: np.ndarray
+    varied: list[Sample]
 
 
 def hashes_of(rows: np.ndarray) -> np.ndarray:
@@ -59,7 +66,12 @@ def cached_sample(stream: EventStream) -> Cached:
         log.info("Preprocessing %d file(s) into %s", len(stream.sources), folder)
         with shared_folder(folder) as stage:
             _build(stream, stage)
-    return _open(config, folder)
+    return _open(config, folder, _versions(stream))
+
+
+def _versions(stream: EventStream) -> range:
+    """Version 0 is the rows as they are stored."""
+    return range(1 + VERSIONS if stream.shifts else 1)
 
 
 def _key(stream: EventStream) -> str:
@@ -67,6 +79,10 @@ def _key(stream: EventStream) -> str:
     definition = stream.config.model_dump(include={"data", "channels", "points", "event_features"})
     for key in ("files", "split", "cache"):
         del definition["data"][key]
+    definition["folds"] = stream.config.training.folds
+    definition["shifts"] = [
+        shift.model_dump(exclude={"strengths"}) for shift in (stream.shifts or {}).values()
+    ]
     files = [
         (str(file.source), file.source.channel, file.identity, file.last_touched) for file in stream.files
     ]
@@ -78,22 +94,30 @@ def _key(stream: EventStream) -> str:
 
 
 def _preprocess(stream: EventStream, stage: Path, abandoned: threading.Event, index: int) -> Tally:
-    """Write the rows, points and dropped hashes of one file into `stage`, as parts to be joined."""
+    """Write the rows, points and dropped hashes of one file into a folder in `stage`, to be joined."""
     tally = Tally()
-    with (
-        (stage / f"{index}.rows").open("wb") as rows,
-        (stage / f"{index}.points").open("wb") as points,
-        (stage / f"{index}.dropped").open("wb") as dropped,
-    ):
+    folder = stage / str(index)
+    folder.mkdir()
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _names(_versions(stream))}
         for chunk in stream.read_file(index):
             if abandoned.is_set():
                 break
-            usable = chunk.sample.take(chunk.chosen)
-            rows.write(usable.rows.tobytes())
-            points.write(usable.points.tobytes())
-            dropped.write(hashes_of(chunk.sample.rows[~chunk.sample.is_usable]).tobytes())
+            for version in _versions(stream):
+                sample = chunk.sample
+                if version:
+                    shifts = drawn_from_priors(stream.shifts or {}, sample.rows["event_hash"], version)
+                    sample = chunk.under(shifts).otherwise(sample)
+                usable = sample.take(chunk.chosen)
+                files[f"rows_{version}"].write(usable.rows.tobytes())
+                files[f"points_{version}"].write(usable.points.tobytes())
+            files["dropped"].write(hashes_of(chunk.sample.rows[~chunk.sample.is_usable]).tobytes())
             tally.add(chunk.tally)
     return tally
+
+
+def _names(versions: range) -> list[str]:
+    return ["dropped", *(f"{kind}_{version}" for version in versions for kind in ("rows", "points"))]
 
 
 def _build(stream: EventStream, stage: Path) -> None:
@@ -101,50 +125,58 @@ def _build(stream: EventStream, stage: Path) -> None:
     abandoned = threading.Event()
     preprocess = partial(_preprocess, stream, stage, abandoned)
     total = Tally()
-    points_so_far = 0
+    names = _names(_versions(stream))
+    points_so_far = dict.fromkeys(names, 0)
     with (
         ThreadPoolExecutor(granted_cores()) as threads,
-        (stage / "rows.bin").open("wb") as all_rows,
-        (stage / "points.bin").open("wb") as all_points,
-        (stage / "dropped.bin").open("wb") as all_dropped,
         progress_bar(len(stream.sources), "preprocessing", "file") as bar,
     ):
         try:
             for index, tally in enumerate(threads.map(preprocess, range(len(stream.sources)))):
-                with (stage / f"{index}.rows").open("rb") as part:
-                    while (rows := np.fromfile(part, row_type(stream.config), ROWS_AT_ONCE)).size:
-                        rows["start"] = points_so_far + starts_of(rows["size"])
-                        points_so_far += int(rows["size"].sum())
-                        all_rows.write(rows.tobytes())
-                for kind, whole in (("points", all_points), ("dropped", all_dropped)):
-                    with (stage / f"{index}.{kind}").open("rb") as part:
-                        shutil.copyfileobj(part, whole)
-                for kind in ("rows", "points", "dropped"):
-                    (stage / f"{index}.{kind}").unlink()
+                for name in names:
+                    with (stage / str(index) / name).open("rb") as part, (stage / name).open("ab") as whole:
+                        if not name.startswith("rows"):
+                            shutil.copyfileobj(part, whole)
+                            continue
+                        while (rows := np.fromfile(part, row_type(stream.config), ROWS_AT_ONCE)).size:
+                            rows["start"] = points_so_far[name] + starts_of(rows["size"])
+                            points_so_far[name] += int(rows["size"].sum())
+                            whole.write(rows.tobytes())
+                shutil.rmtree(stage / str(index))
                 total.add(tally)
                 bar.update()
         finally:
             abandoned.set()
             threads.shutdown(cancel_futures=True)
-    if not points_so_far:
+    if not points_so_far["rows_0"]:
         raise InputError(f"No event is left to train on: {total}. Check data.cut and channels.")
-    sizes = {name: (stage / name).stat().st_size for name in FILES[1:]}
-    (stage / FILES[0]).write_text(to_json({"tally": total.as_dict(), "bytes": sizes}))
+    sizes = {name: (stage / name).stat().st_size for name in names}
+    (stage / INDEX).write_text(to_json({"tally": total.as_dict(), "bytes": sizes}))
 
 
-def _open(config: Config, folder: Path) -> Cached:
-    try:
-        stored = json.loads((folder / FILES[0]).read_text())
-        if any((folder / name).stat().st_size != size for name, size in stored["bytes"].items()):
+def _open(config: Config, folder: Path, versions: range) -> Cached:
+    def mapped(name: str, dtype: DTypeLike) -> np.ndarray:
+        if (folder / name).stat().st_size != stored["bytes"][name]:
             raise ValueError("a file has the wrong size")
-        rows = np.asarray(np.memmap(folder / "rows.bin", row_type(config), mode="r"))
-        points = np.asarray(np.memmap(folder / "points.bin", np.float32, mode="r"))
         # An empty file cannot be mapped.
-        has_dropped = stored["bytes"]["dropped.bin"] > 0
-        dropped = np.memmap(folder / "dropped.bin", HASHES, mode="r") if has_dropped else np.zeros(0, HASHES)
+        return (
+            np.asarray(np.memmap(folder / name, dtype, mode="r"))
+            if stored["bytes"][name]
+            else np.zeros(0, dtype)
+        )
+
+    columns = len(config.points.columns)
+    try:
+        stored = json.loads((folder / INDEX).read_text())
+        sample, *varied = (
+            Sample(
+                mapped(f"rows_{at}", row_type(config)),
+                mapped(f"points_{at}", np.float32).reshape(-1, columns),
+            )
+            for at in versions
+        )
+        return Cached(sample, Tally.from_dict(stored["tally"]), mapped("dropped", HASHES), varied)
     except (OSError, ValueError) as error:
         raise InputError(
             f"The cache {folder} is damaged ({error}). Delete it, and it is made again."
         ) from None
-    sample = Sample(rows, points.reshape(-1, len(config.points.columns)))
-    return Cached(sample, Tally.from_dict(stored["tally"]), np.asarray(dropped))

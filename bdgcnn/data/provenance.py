@@ -15,6 +15,7 @@ from bdgcnn.data.splits import (
     FEWEST_POINTS_OF_A_UNIQUE_CLOUD,
     TEST,
     among,
+    assign_folds,
     assign_splits,
     identities,
 )
@@ -23,51 +24,55 @@ from bdgcnn.errors import InputError
 
 @dataclass(frozen=True)
 class SeenEvents:
-    """Hashes of the rows in a run's train, validation and calibration splits. All but `splits` are sorted.
+    """Hashes of the rows in a run's train, validation and calibration splits. The hashes are sorted.
 
     Attributes:
         identities: of content and event id together.
-        contents, splits: of content alone, for files without those ids; and the split of each.
+        contents, splits, folds: of content alone, for files without those ids; and the split and fold of
+            each.
         inherited: those contents that are from before the run was recalibrated on other files.
     """
 
     identities: np.ndarray
     contents: np.ndarray
     splits: np.ndarray
+    folds: np.ndarray
     inherited: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray, data: DataSection, earlier: "SeenEvents | None") -> "SeenEvents":
-        """Record the `rows` that `data.split` puts before the test split, and all that an `earlier` run saw.
+    def of(
+        cls, rows: np.ndarray, splits: np.ndarray, folds: int, earlier: "SeenEvents | None"
+    ) -> "SeenEvents":
+        """Record the `rows` whose `splits` come before the test split, and all that an `earlier` run saw.
 
-        The rows need only the fields `content_hash` and `event_hash`.
+        The rows need only the fields `content_hash` and `event_hash`. The run has that many `folds`.
         """
-        splits = assign_splits(rows["event_hash"], data.split)
         rows = rows[splits < TEST]
-        splits = splits[splits < TEST]
-        contents = rows["content_hash"]
-        inherited = np.zeros(0, np.uint64)
+        columns = [
+            rows["content_hash"],
+            splits[splits < TEST],
+            assign_folds(rows["event_hash"], folds).astype(np.int8),
+        ]
+        inherited = earlier.contents if earlier else np.zeros(0, np.uint64)
         if earlier:
-            inherited = earlier.contents
-            contents = np.append(contents, inherited)
-            splits = np.append(splits, earlier.splits)
+            theirs = (earlier.contents, earlier.splits, earlier.folds)
+            columns = [np.append(*pair) for pair in zip(columns, theirs, strict=True)]
         # Of equal contents, the one in the earliest split counts.
-        order = np.argsort(splits, kind="stable")
-        contents, first = np.unique(contents[order], return_index=True)
-        return cls(np.unique(identities(rows)), contents, splits[order][first], inherited)
+        order = np.argsort(columns[1], kind="stable")
+        first = order[np.unique(columns[0][order], return_index=True)[1]]
+        contents, splits, own_folds = (column[first] for column in columns)
+        return cls(np.unique(identities(rows)), contents, splits, own_folds, inherited)
 
     @property
     def before_recalibration(self) -> "SeenEvents":
         """The inherited events alone."""
         nothing = np.zeros(0, np.uint64)
-        return SeenEvents(nothing, self.inherited, self.splits_by_content(self.inherited), nothing)
+        return SeenEvents(nothing, self.inherited, *self.by_content(self.inherited), nothing)
 
-    def splits_by_content(self, content_hashes: np.ndarray) -> np.ndarray:
-        """[rows]: the split in which each of `content_hashes` was seen, or TEST."""
-        splits = np.full(len(content_hashes), TEST, np.int8)
-        known = among(self.contents, content_hashes)
-        splits[known] = self.splits[np.searchsorted(self.contents, content_hashes[known])]
-        return splits
+    def by_content(self, content_hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The split and the fold, both [rows], of each of `content_hashes`. All must be among `contents`."""
+        places = np.searchsorted(self.contents, content_hashes)
+        return self.splits[places], self.folds[places]
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,7 @@ class Provenance:
         tally: what became of all the rows of its files.
         seen: hashes that find its events again in a renamed, merged or skimmed file.
         knows_dropped_rows: whether `seen` also has the rows that it cut, or that no channel claimed.
+        trains_on_test: whether its test split is trained on too, as it is with folds.
         warm_start: the model hash of the run that its training started from, if any.
         recalibrated_from: the model hash of the run that it is a recalibration of, if any.
     """
@@ -110,6 +116,7 @@ class Provenance:
     tally: Tally
     seen: SeenEvents
     knows_dropped_rows: bool
+    trains_on_test: bool = False
     warm_start: str | None = None
     recalibrated_from: str | None = None
 
@@ -122,6 +129,7 @@ class Provenance:
             **self.tally.as_dict(),
             "files": [asdict(file) for file in self.files],
             "knows_dropped_rows": self.knows_dropped_rows,
+            "trains_on_test": self.trains_on_test,
             "warm_start": self.warm_start,
             "recalibrated_from": self.recalibrated_from,
         }
@@ -138,9 +146,14 @@ class Provenance:
             tally=Tally.from_dict(stored),
             seen=seen,
             knows_dropped_rows=stored.get("knows_dropped_rows", False),
+            trains_on_test=stored.get("trains_on_test", False),
             warm_start=stored.get("warm_start"),
             recalibrated_from=stored.get("recalibrated_from"),
         )
+
+    def splits_by_id(self, event_hashes: np.ndarray) -> np.ndarray:
+        """[rows]: the split that each of `event_hashes` would have had in the run."""
+        return assign_splits(event_hashes, self.data.split, self.trains_on_test)
 
     @property
     def uuids(self) -> list[str]:
@@ -174,10 +187,13 @@ class Recogniser:
     read_again: Callable[[], Iterable[Chunk]]
 
     def splits(self, sample: Sample) -> np.ndarray:
-        """[rows]: the split in which the run saw each row of `sample`. Rows that are new to it are TEST."""
+        """[rows]: the split in which the run saw each row of `sample`. Rows that are new to it are TEST.
+
+        A row that is known only by its content is put back into the fold that it had then.
+        """
         provenance = self.provenance
         rows = sample.rows
-        by_id = assign_splits(rows["event_hash"], provenance.data.split)
+        by_id = provenance.splits_by_id(rows["event_hash"])
         same, alike = self._matches(rows)
         # Where ids start anew in each sample, a tiny cloud that recurs can meet its twin's id.
         is_doubtful = same & sample.is_scored
@@ -186,11 +202,12 @@ class Recogniser:
         splits = np.where(same, by_id, TEST)
         # Every empty cloud is like every other, which is no reason to search a file.
         if (alike & (sample.is_scored | self.needs_dropped_rows)).any() and self._survey.is_copy:
-            splits[alike] = provenance.seen.splits_by_content(rows["content_hash"][alike])
             if self._ids_compare:
                 # A run without ids split its events by their content.
                 known = among(provenance.seen.identities, identities(rows))
                 splits[known] = by_id[known]
+                alike &= ~known
+            splits[alike], rows["fold"][alike] = provenance.seen.by_content(rows["content_hash"][alike])
         if not provenance.knows_dropped_rows and self._is_placed_by_id:
             splits = np.minimum(splits, by_id)
         return splits

@@ -1,8 +1,10 @@
 """Preprocessing: the one path from a tree to clouds, for training, prediction and evaluation alike."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import awkward as ak
 import numpy as np
@@ -13,8 +15,8 @@ from bdgcnn.config.schema import MAX_CLOUD_POINTS
 from bdgcnn.data.layout import Layout, Table, ranges, starts_of
 from bdgcnn.data.ordering import leading_points
 from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
-from bdgcnn.data.shifts import Shifted
-from bdgcnn.data.splits import hash_groups, hash_ids
+from bdgcnn.data.shifts import Shifted, Shifts, branches_of, check_reaches, weights_of
+from bdgcnn.data.splits import assign_folds, hash_groups, hash_ids
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Scope, needs, parse, truth
 from bdgcnn.expressions.functions import Groups
@@ -37,6 +39,7 @@ class Chunk:
         tally: what became of those rows.
         copies: the ids, label and observers, as branches for an output ntuple.
         scope: evaluates the config's expressions on these rows, before any rounding, ordering or cap.
+        under: gives the same rows under some shifts. Each keeps its channel, its hashes and its fold.
     """
 
     first_entry: int
@@ -45,6 +48,7 @@ class Chunk:
     tally: Tally
     copies: dict[str, np.ndarray | ak.Array]
     scope: Scope
+    under: Callable[[Sequence[Shifted]], Sample]
 
 
 class Reader:
@@ -56,16 +60,15 @@ class Reader:
         labelled: whether rows must get their channel and weight. If not, the tree need not have those
             branches, nor ids and observers, and the label, ids and observers that it has are read and copied.
         weighted: without `labelled`, read the weights too if the tree has them.
-        shift: changes the branches as they are read.
+        shifts: those that a chunk may be put `under`. The weights of one are read where `weight` is.
     """
 
     def __init__(
-        self, tree: Tree, config: Config, labelled: bool, weighted: bool = False, shift: Shifted | None = None
+        self, tree: Tree, config: Config, labelled: bool, weighted: bool = False, shifts: Shifts | None = None
     ) -> None:
         self.tree = tree
         self.config = config
         self.labelled = labelled
-        self.shift = shift
         data, points = config.data, config.points
         label = None if labelled and tree.source.channel else data.label
         if labelled and not label and not tree.source.channel:
@@ -81,7 +84,15 @@ class Reader:
         self.has_ids = len(self._ids) == len(data.event_id)
         #: The expression for the weights, if they are read.
         self.weight = data.weight if labelled or (weighted and self._wanted(data.weight or "1")) else None
-        self._texts = [text for text in (*inputs, data.cut, self.weight, *self._extras) if text]
+        other_weights = [text for shift in (shifts or {}).values() for text in weights_of(shift)]
+        #: Those of the label, the observers and the shifts' weights that the tree cannot give.
+        self.lacking = [
+            text for text in (label, *data.observers, *other_weights) if text and not self._wanted(text)
+        ]
+        other_weights = [text for text in other_weights if text not in self.lacking]
+        self._texts = [
+            text for text in (*inputs, data.cut, self.weight, *other_weights, *self._extras) if text
+        ]
         binned = config.conformal.observer
         if binned and binned not in self._extras:
             raise InputError(
@@ -89,9 +100,9 @@ class Reader:
                 "sets without bins, add --set conformal.observer=null --set conformal.edges=null."
             )
         names = self._names(self._texts)
-        if shift:
-            shift.check_reaches(self._names([*inputs, data.cut, binned]))
-            names = list(dict.fromkeys(names + shift.names))
+        for name, shift in (shifts or {}).items():
+            check_reaches(name, shift, self._names([*inputs, data.cut, binned]))
+            names = list(dict.fromkeys(names + branches_of(shift)))
         self._check_branches(names)
         self.layout = Layout.of(tree, names, data.objects, points.index)
         depends_on_tau = any(name in self.layout.objects for name, _ in self._names(of_points))
@@ -105,6 +116,9 @@ class Reader:
         self._branches = list(dict.fromkeys(used))
         #: No entries, but every column: making it finds the faults that do not depend on values.
         self.empty_chunk = self._chunk({name: tree.read(name, 0, 0) for name in self._branches}, 0)
+        self.empty_chunk.under(
+            [Shifted(name, shift, 1.0) for name, shift in (shifts or {}).items() if not shift.weight]
+        )
 
     def _names(self, texts: list) -> list[Name]:
         """The branches that these expressions read, directly or through `points.define`."""
@@ -152,27 +166,60 @@ class Reader:
                 at = end
 
     def _chunk(self, arrays: dict[str, ak.Array], first_entry: int) -> Chunk:
-        try:
+        with self._naming_the_file():
             table = Table(self.layout, arrays, first_entry)
-            if self.shift:
-                self.shift.apply(table)
-            undecided = np.zeros(len(table.sizes), bool)
-            if cut := self.config.points.cut:
-                passes = self._scope(table, [cut]).per_point(cut)
-                undecided = Groups(table.sizes).sum(np.isnan(passes)) > 0
-                table.keep_points(truth(passes))
-            scope = self._scope(table, [text for text in self._texts if not self._is_copied(text)])
-            # Values too large for float32 become infinite, and are flagged as such.
-            with np.errstate(over="ignore"):
-                sample = self._clouds(table, scope, undecided)
-                unclaimed = self._add_channels(sample, table, scope)
-                self._add_weights_and_observers(sample.rows, table, scope)
+            sample, scope = self._preprocess(table)
+            unclaimed = self._add_channels(sample, table, scope)
             self._add_hashes(sample.rows, table)
             copies = {} if self.labelled else self._copies(table, scope)
+        tally = Tally.of(sample.rows["status"], unclaimed if self.labelled else np.zeros(0))
+        under = partial(self._under, arrays, first_entry, sample, scope)
+        return Chunk(first_entry, table.rows_per_entry, sample, tally, copies, scope, under)
+
+    def _under(
+        self,
+        arrays: dict[str, ak.Array],
+        first_entry: int,
+        stored: Sample,
+        scope: Scope,
+        shifts: Sequence[Shifted],
+    ) -> Sample:
+        """The rows of `stored`, which `arrays` and `scope` gave, made again under `shifts`."""
+        with self._naming_the_file():
+            sample = Sample(stored.rows.copy(), stored.points)
+            if of_inputs := [shifted for shifted in shifts if shifted.shift.kind == "inputs"]:
+                table = Table(self.layout, arrays, first_entry)
+                for shifted in of_inputs:
+                    shifted.apply(table)
+                sample, _ = self._preprocess(table)
+                for field in ("source", "channel", "weight", "content_hash", "event_hash", "fold"):
+                    sample.rows[field] = stored.rows[field]
+            for shifted in shifts:
+                if shifted.shift.weight:
+                    is_lacking = any(text in self.lacking for text in weights_of(shifted.shift))
+                    sample.rows["weight"] = np.nan if is_lacking else shifted.event_weights(scope)
+        return sample
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            # Values too large for float32 become infinite, and are flagged as such.
+            with np.errstate(over="ignore"):
+                yield
         except InputError as error:
             raise InputError(f"{self.tree.source}: {error}") from None
-        tally = Tally.of(sample.rows["status"], unclaimed if self.labelled else np.zeros(0))
-        return Chunk(first_entry, table.rows_per_entry, sample, tally, copies, scope)
+
+    def _preprocess(self, table: Table) -> tuple[Sample, Scope]:
+        """The rows of `table` with their clouds, weights and observers. It drops the points that are cut."""
+        undecided = np.zeros(len(table.sizes), bool)
+        if cut := self.config.points.cut:
+            passes = self._scope(table, [cut]).per_point(cut)
+            undecided = Groups(table.sizes).sum(np.isnan(passes)) > 0
+            table.keep_points(truth(passes))
+        scope = self._scope(table, [text for text in self._texts if not self._is_copied(text)])
+        sample = self._clouds(table, scope, undecided)
+        self._add_weights_and_observers(sample.rows, table, scope)
+        return sample, scope
 
     def _is_copied(self, text: str) -> bool:
         """Whether an expression is just a branch, which can be copied without any arithmetic."""
@@ -260,6 +307,7 @@ class Reader:
         else:
             event_hashes = hash_groups(rows["content_hash"], table.rows_per_entry)
         rows["event_hash"] = table.to_rows(event_hashes)
+        rows["fold"] = assign_folds(rows["event_hash"], self.config.training.folds)
 
     def _name_copies(self) -> dict[str, str]:
         """The output branch for each event id and each label or observer."""

@@ -35,6 +35,7 @@ def row_type(config: Config) -> np.dtype:
             ("slot", np.int32),  # which tau of the entry
             ("status", np.uint32),
             ("channel", np.int32),
+            ("fold", np.int32),  # whose networks score the row
             ("observers", np.float32, (len(config.data.observers),)),
             ("event_features", np.float32, (len(config.event_features),)),
         ]
@@ -62,6 +63,15 @@ class Sample:
         points = self.points.take(ranges(rows["start"], rows["size"]), axis=0)
         rows["start"] = starts_of(rows["size"])
         return Sample(rows, points)
+
+    def otherwise(self, other: "Sample") -> "Sample":
+        """These rows, but for those that cannot be scored, which come from the same places in `other`."""
+        rows = self.rows.copy()
+        failed = np.flatnonzero(~self.is_scored)
+        stand_ins = other.take(failed)
+        stand_ins.rows["start"] += len(self.points)
+        rows[failed] = stand_ins.rows
+        return Sample(rows, np.concatenate([self.points, stand_ins.points]))
 
     @property
     def is_scored(self) -> np.ndarray:

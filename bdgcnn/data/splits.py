@@ -49,14 +49,23 @@ def repeat_keys(rows: np.ndarray) -> np.ndarray:
     return np.where(is_large, rows["content_hash"] & ~TINY, identities(rows) | TINY)
 
 
-def assign_splits(event_hashes: np.ndarray, split: SplitSection) -> np.ndarray:
+def assign_splits(event_hashes: np.ndarray, split: SplitSection, trains_on_test: bool = False) -> np.ndarray:
     """[rows]: each row's position in SPLITS, from its `event_hashes` and the shares and seed in `split`.
 
-    Nothing else enters, so an event stays in its split when files are added or reordered.
+    Nothing else enters, so an event stays in its split when files are added or reordered. With
+    `trains_on_test`, the test split's rows are TRAIN.
     """
     uniform = scramble(event_hashes ^ np.uint64(split.seed)) / 2.0**64
     edges = np.cumsum([split.test, split.calibration, split.validation])
-    return (TEST - np.searchsorted(edges, uniform, side="right")).astype(np.int8)
+    splits = (TEST - np.searchsorted(edges, uniform, side="right")).astype(np.int8)
+    if trains_on_test:
+        splits[splits == TEST] = TRAIN
+    return splits
+
+
+def assign_folds(event_hashes: np.ndarray, folds: int) -> np.ndarray:
+    """[rows]: each row's fold, from 0 to `folds` − 1. It is the remainder of its `event_hashes`."""
+    return (event_hashes % np.uint64(folds)).astype(np.int32)
 
 
 def digest(rows: np.ndarray) -> int:

@@ -14,8 +14,8 @@ from bdgcnn.data.provenance import KnownFile, Provenance, Recogniser
 from bdgcnn.data.ranges import InputCheck
 from bdgcnn.data.reader import Chunk, Reader
 from bdgcnn.data.sample import Sample, Tally
-from bdgcnn.data.shifts import Shifted
-from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, among, assign_splits, digest
+from bdgcnn.data.shifts import Shifts
+from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, VALIDATION, among, digest
 from bdgcnn.errors import InputError, JobError
 from bdgcnn.io.sources import Source, find_sources
 from bdgcnn.io.trees import open_tree
@@ -47,6 +47,7 @@ class CheckedFile:
         identity, last_touched: as `Tree` has them. They change when the file does.
         known_as: what a run records of it.
         weight: the expression for its weights, if they are read.
+        lacking: the label, observers and other weights that it cannot give.
         example: no entries, but every column.
     """
 
@@ -57,6 +58,7 @@ class CheckedFile:
     last_touched: int
     known_as: KnownFile
     weight: str | None
+    lacking: Sequence[str]
     example: Events
 
 
@@ -87,9 +89,14 @@ class Findings:
             self.inputs.add(sample, chosen)
 
     @property
+    def input_warnings(self) -> list[str]:
+        """A message for each file and input that is unlike the training's."""
+        return self.inputs.warnings() if self.inputs else []
+
+    @property
     def warnings(self) -> list[str]:
         """All that a reader of the results should know, in whole sentences."""
-        found = self.inputs.warnings() if self.inputs else []
+        found = self.input_warnings
         if self.weights and (heavy := self.weights.complaint()):
             found.append(heavy)
         if self.left_out:
@@ -128,12 +135,13 @@ class EventStream:
         config: says how their branches become clouds.
         labelled: whether the files must have labels and weights. Rows in no channel are then left out.
         weighted: without `labelled`, read the weights of the files that have them.
-        shift: changes the branches as they are read.
+        shifts: those that its chunks may be put `under`.
         provenance: of the run whose events are to be recognised.
         first_split: rows that the run saw in an earlier split than this are left out.
         only_test_split: the files are the run's own, and exactly its test split is wanted.
         keeps_unclaimed: choose the rows that are in no channel too. No network has learned from those.
         needs_dropped_rows: recognise the rows that the run had dropped too, as efficiencies need.
+        out_of_fold: with folds, count training events as new, since their fold's networks have not seen them.
         input_check: makes, for some files, the check of their inputs against the training's.
     """
 
@@ -141,18 +149,23 @@ class EventStream:
     config: Config
     labelled: bool
     weighted: bool = False
-    shift: Shifted | None = None
+    shifts: Shifts | None = None
     provenance: Provenance | None = None
     first_split: int = TRAIN
     only_test_split: bool = False
     keeps_unclaimed: bool = False
     needs_dropped_rows: bool = False
+    out_of_fold: bool = True
     input_check: Callable[[Sequence[Source]], InputCheck] | None = None
 
     @classmethod
-    def of_config(cls, config: Config) -> "EventStream":
-        """The checked, labelled stream of the files that `config` names."""
-        return cls(find_sources(config.data.files), config, labelled=True).check()
+    def of_config(cls, config: Config, sources: Sequence[Source] = ()) -> "EventStream":
+        """The checked, labelled stream of the files that `config` names, or else of `sources`.
+
+        It has the shifts that training goes across.
+        """
+        sources = sources or find_sources(config.data.files)
+        return cls(sources, config, labelled=True, shifts=config.trained_across).check()
 
     @cached_property
     def files(self) -> list[CheckedFile]:
@@ -161,12 +174,12 @@ class EventStream:
         with progress_bar(len(self.sources), "checking", "file") as bar:
             for source in self.sources:
                 with open_tree(source, self.config.data.tree) as tree:
-                    reader = Reader(tree, self.config, self.labelled, self.weighted, self.shift)
+                    reader = Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
                 known_as = KnownFile(tree.uuid, source.channel, tree.version)
                 facts = (tree.name, tree.entries, tree.identity, tree.last_touched)
                 none = np.zeros(0, int)
                 empty = Events(**vars(reader.empty_chunk), splits=none, held_out=none > 0, chosen=none)
-                files.append(CheckedFile(source, *facts, known_as, reader.weight, empty))
+                files.append(CheckedFile(source, *facts, known_as, reader.weight, reader.lacking, empty))
                 bar.update()
         return files
 
@@ -224,12 +237,14 @@ class EventStream:
                 raise JobError(
                     f"{file.source} changed while it was being read. Start again when it is final."
                 )
-            reader = Reader(tree, self.config, self.labelled, self.weighted, self.shift)
+            reader = Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
             find_splits = self._split_finder(reader)
             for chunk in one_ahead(iter(reader)):
                 sample = chunk.sample
                 sample.rows["source"] = index
                 splits = find_splits(sample)
+                if self.out_of_fold and self.config.training.folds > 1:
+                    splits = np.where(splits == TRAIN, TEST, splits)
                 held_out = splits >= self.first_split
                 if self.keeps_unclaimed:
                     held_out |= sample.rows["channel"] == UNCLAIMED
@@ -249,8 +264,8 @@ class EventStream:
 
         def by_id(sample: Sample) -> np.ndarray:
             is_inherited = among(provenance.seen.inherited, sample.rows["content_hash"])
-            splits = assign_splits(sample.rows["event_hash"], provenance.data.split)
-            return np.where(is_inherited, TRAIN, splits)
+            # Not TRAIN, which folds would make held out again.
+            return np.where(is_inherited, VALIDATION, provenance.splits_by_id(sample.rows["event_hash"]))
 
         return by_id
 

@@ -31,7 +31,13 @@ def parity(text: str, flipped: str, definitions: Mapping[str, str]) -> int:
     return _parity(text, known)
 
 
-def _parity(text: str, known: Mapping[str, int]) -> int:
+def ignores_sign(text: str, name: str) -> bool:
+    """Whether the expression `text` has the same distribution when `name` changes sign, as a smearing has."""
+    return any(_parity(text, {name: ODD}, of_normal) == EVEN for of_normal in (EVEN, ODD))
+
+
+def _parity(text: str, known: Mapping[str, int], of_normal: int = EVEN) -> int:
+    """Minus a normal random number is as likely as the number itself, so it may be taken as `of_normal`."""
     # Each item is a parity and, for a constant, its value.
     stack: list[tuple[int, float | None]] = []
     for step in parse(text).steps:
@@ -39,7 +45,8 @@ def _parity(text: str, known: Mapping[str, int]) -> int:
             signs, constants = zip(*stack[-step.arguments :], strict=True)
             # The parser gives -3 as the negation of 3, and clip(x, -3, 3) must see a constant there.
             negated = -constants[0] if step == ("-", 1) and constants[0] is not None else None
-            stack[-step.arguments :] = [(_of_call(step.function, signs, constants), negated)]
+            sign = _of_call(step.function, signs, constants)
+            stack[-step.arguments :] = [(sign * of_normal if step.function == "normal" else sign, negated)]
         elif isinstance(step, Name):
             stack.append((known.get(step.name, EVEN), None))
         else:

@@ -18,6 +18,7 @@ from bdgcnn.locking import taking_turns
 from bdgcnn.outputs import atomic_file, local_path, to_json, writing
 
 TREE = "bdgcnn"
+SUFFIX = ".bdgcnn.root"
 METADATA = "bdgcnn_metadata"
 TOTALS = "bdgcnn_totals"
 FRIENDS = "friends.tsv"
@@ -34,49 +35,64 @@ def _counter_of(branch: str) -> str:
     return "bdgcnn_n_draws" if branch.startswith("bdgcnn_draws_") else "bdgcnn_n"
 
 
-class NtupleWriter:
-    """Writes a TTree, a few entries at a time, and then its metadata.
+class _TreeWriter:
+    """Appends to a new TTree `name` in `directory`, with the branches of the columns `example`."""
 
-    Args:
-        file: open for writing, and empty.
-        example: columns that give the branches' names and types. They may have no entries.
-        name: of the tree.
-    """
-
-    def __init__(self, file: BinaryIO, example: Columns, name: str = TREE) -> None:
-        self._file = uproot.recreate(file)
+    def __init__(self, directory: Any, name: str, example: Columns) -> None:
         types = {
             key: column.type.content if isinstance(column, ak.Array) else (column.dtype, column.shape[1:])
             for key, column in example.items()
         }
         # mktree, since assigning to a key would make an RNTuple, which AddFriend rejects.
-        self._tree = self._file.mktree(name, types, title="bdgcnn probabilities", counter_name=_counter_of)
+        self.tree = directory.mktree(name, types, title=name, counter_name=_counter_of)
         self._waiting: list[Columns] = []
         self._bytes = 0
 
     def add(self, columns: Columns) -> None:
-        """Append entries. `columns` has an array `[entries, ...]` for each branch of the example."""
         self._waiting.append(columns)
         self._bytes += sum(column.nbytes for column in columns.values())
         if self._bytes >= BYTES_PER_WRITE:
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
-        if self._waiting:
+    def flush(self) -> None:
+        if self._bytes:
             parts = self._waiting
-            self._tree.extend({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+            self.tree.extend({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
         self._waiting = []
         self._bytes = 0
 
+
+class NtupleWriter:
+    """Writes TTrees, a few entries at a time, and then their metadata.
+
+    Args:
+        file: open for writing, and empty.
+        examples: by tree, the main one first: columns that give the branches' names and types. They may have
+            no entries.
+    """
+
+    def __init__(self, file: BinaryIO, examples: Mapping[str, Columns]) -> None:
+        self._file = uproot.recreate(file)
+        self._trees = {name: _TreeWriter(self._file, name, example) for name, example in examples.items()}
+
+    def add(self, trees: Mapping[str, Columns]) -> None:
+        """Append entries. Each of `trees` has an array `[entries, ...]` for each branch of its example."""
+        for name, columns in trees.items():
+            self._trees[name].add(columns)
+
+    def _flush(self) -> None:
+        for writer in self._trees.values():
+            writer.flush()
+
     def finish(self, metadata: Mapping[str, Any], totals: Mapping[str, float]) -> int:
-        """Close the file, and return the number of entries written.
+        """Close the file, and return the number of entries in the main tree.
 
         Args:
             metadata: of this file alone.
             totals: numbers that `hadd` is to add up. They are stored as a histogram with labelled bins.
         """
         self._flush()
-        entries = self._tree.num_entries
+        entries = next(iter(self._trees.values())).tree.num_entries
         self._file[METADATA] = to_json({**metadata, "entries": entries})
         values = np.array([1, entries, *totals.values()], float)
         axes = {"": ["files", "entries", *totals]}

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import awkward as ak
 import fsspec
 
-from bdgcnn.config.schema import FileGroup
+from bdgcnn.config.fields import FileGroup
 from bdgcnn.errors import InputError
 from bdgcnn.outputs import local_path
 

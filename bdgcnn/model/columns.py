@@ -5,35 +5,49 @@ from collections.abc import Iterator
 import awkward as ak
 import numpy as np
 
-from bdgcnn.data.sample import FITTED
-from bdgcnn.data.splits import TRAIN
 from bdgcnn.data.streams import Events
 from bdgcnn.io.ntuple import Columns
-from bdgcnn.model.scoring import Scored, Scorer
+from bdgcnn.model.chunks import ScoredChunk
+from bdgcnn.model.scoring import Scored
 from bdgcnn.stats.ranks import in_set
 
 
-def ntuple_columns(scorer: Scorer, events: Events, save_draws: bool) -> Columns:
-    """Score the chosen rows of a chunk. Each column has one value, or one list, for each of its entries.
+def ntuple_columns(chunk: ScoredChunk, save_draws: bool, systematics: bool) -> Columns:
+    """The results for a `chunk`. Each column has one value, or one list, for each of its entries.
+
+    A row that is not scored gets NaN, or what stands for it in the column's type.
 
     Args:
-        scorer: the model, with the command's options.
-        events: the chunk. Its other rows get NaN, or what stands for it in the column's type.
         save_draws: also give each draw's probabilities.
+        systematics: also give the probabilities and the status at ±1σ of each systematic.
     """
+    scorer, events = chunk.scorer, chunk.events
     sample = events.sample
-    status = sample.rows["status"].copy()
-    status[sample.is_scored & (events.splits == TRAIN)] |= FITTED
-    columns = {"bdgcnn_status": status}
+    columns = {"bdgcnn_status": chunk.status(sample)}
+    if scorer.config.training.folds > 1:
+        columns["bdgcnn_fold"] = sample.rows["fold"].copy()
     for name, example, unscored in _results(scorer.nothing(sample), save_draws):
         columns[name] = np.full((len(sample), *example.shape[1:]), unscored, example.dtype)
-    for scored in scorer.score(sample, events.chosen):
+    for scored in chunk.batches:
         for name, values, _ in _results(scored, save_draws):
             columns[name][scored.positions] = values
+    if systematics:
+        columns |= _under_systematics(chunk)
     if scorer.config.data.objects:
         columns = {name: _one_list_an_entry(column, events) for name, column in columns.items()}
     entries = events.first_entry + np.arange(len(events.rows_per_entry), dtype=np.int64)
     return {"bdgcnn_entry": entries, **columns, **events.copies}
+
+
+def _under_systematics(chunk: ScoredChunk) -> dict[str, np.ndarray]:
+    columns = {}
+    for name, shift in chunk.scorer.config.systematics.items():
+        for side, nuisance in () if shift.files else (("up", 1), ("down", -1)):
+            outcome = chunk.at((name, nuisance))
+            columns[f"bdgcnn_status__{name}_{side}"] = outcome.status
+            for channel, values in zip(chunk.scorer.model.channels.names, outcome.mean.T, strict=True):
+                columns[f"bdgcnn_prob_{channel}__{name}_{side}"] = values.copy()
+    return columns
 
 
 def _results(scored: Scored, save_draws: bool) -> Iterator[tuple[str, np.ndarray, float]]:

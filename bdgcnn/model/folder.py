@@ -37,7 +37,7 @@ _MEMBER_KEYS = ("seed", "model", "posterior")
 # The stored arrays, by group. These names are part of the format.
 _ARRAYS = {
     "calibration": ("probabilities", "channels", "weights", "observers", "content_hashes", "distances"),
-    "seen": ("identities", "contents", "splits", "inherited"),
+    "seen": ("identities", "contents", "splits", "folds", "inherited"),
     "usual": ("mean", "std"),
     "distributions": ("edges", "shares"),
 }
@@ -100,6 +100,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
 def _describe_member(member: Member) -> dict[str, Any]:
     return {
         **member.config.model_dump(mode="json", include=set(_MEMBER_KEYS)),
+        "fold": member.fold,
         "share": member.share,
         "temperature": member.temperature,
         "diagnostics": member.diagnostics,
@@ -115,7 +116,7 @@ def _hash(description: dict[str, Any], weights: bytes, events: bytes) -> str:
     for member in description["members"]:
         deciding.append([member[key] for key in (*_MEMBER_KEYS, "share", "temperature")])
     if description["format_version"] >= 3:
-        deciding.append(description["class_priors"])
+        deciding += [description["class_priors"], [member["fold"] for member in description["members"]]]
         deciding += [config["posterior"]["draws"], config["conformal"], config["ood"]]
         deciding += [config["data"][key] for key in ("cut", "objects", "observers", "event_id", "split")]
     text = json.dumps([deciding, description["temperature"], description["scaling"]])
@@ -152,6 +153,7 @@ def _from_format_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         "seen.identities": arrays["fitted.by_content_and_id"],
         "seen.contents": contents,
         "seen.splits": np.full(len(contents), TRAIN, np.int8),
+        "seen.folds": np.zeros(len(contents), np.int8),
         "seen.inherited": arrays["fitted.inherited"],
     }
 
@@ -200,7 +202,7 @@ def _load_members(
     members = []
     for number, stored in enumerate(description["members"], 1):
         config = validate(description["config"] | {key: stored[key] for key in _MEMBER_KEYS}, origin)
-        member = Member.untrained(config, on)
+        member = Member.untrained(config, on, stored.get("fold"))
         member.posterior.load_state_dict(_group(state, f"member{number}."))
         records = [dict(record) for record in history if record["member"] == number]
         for record in records:

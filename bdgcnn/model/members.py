@@ -1,6 +1,7 @@
 """A run's posterior is a mixture of members, each trained on its own. One member is the simplest case."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -64,6 +65,7 @@ class Member:
         config: the run's, with the member's own seed, model and posterior.
         network: the layers, which a draw's weights are put through.
         posterior: the distribution over that network's weights.
+        fold: the one whose events it has not seen, and scores; None in a run without folds.
         share: of the run's draws, relative to the other members'.
         temperature: divides its logits before the run's does; not 1 only in an average of runs.
         history: one record for each epoch.
@@ -74,6 +76,7 @@ class Member:
     config: Config
     network: BayesianDGCNN
     posterior: Posterior
+    fold: int | None = None
     share: float = 1.0
     temperature: float = 1.0
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -81,10 +84,10 @@ class Member:
     trained_on: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def untrained(cls, config: Config, device: torch.device) -> "Member":
-        """The member that `config` describes, on `device`, ready to be trained or to load stored weights."""
+    def untrained(cls, config: Config, device: torch.device, fold: int | None = None) -> "Member":
+        """The member that `config` describes for a `fold`, on `device`, to be trained or to load weights."""
         network = build_network(config, config.seed)
-        return cls(config, network, make_posterior(network, config.posterior).to(device))
+        return cls(config, network, make_posterior(network, config.posterior).to(device), fold)
 
     @property
     def device(self) -> torch.device:
@@ -119,7 +122,33 @@ def owners(shares: Sequence[float], count: int) -> np.ndarray:
     return np.array(chosen)
 
 
+def by_fold(members: Sequence[Member]) -> dict[int, list[int]]:
+    """The positions of the `members` of each fold. A run without folds has the fold 0."""
+    positions = defaultdict(list)
+    for index, member in enumerate(members):
+        positions[member.fold or 0].append(index)
+    return dict(positions)
+
+
 def draw_places(members: Sequence[Member], count: int) -> dict[int, np.ndarray]:
-    """Which of the first `count` draws each of `members` has, by its position. One with none is left out."""
-    owner = owners([member.share for member in members], count)
-    return {index: np.flatnonzero(owner == index) for index in np.unique(owner).tolist()}
+    """Which of the first `count` draws each of `members` has, by its position. One with none is left out.
+
+    Each fold's members share out all the draws among them.
+    """
+    places: dict[int, np.ndarray] = {}
+    for own in by_fold(members).values():
+        owner = owners([members[index].share for index in own], count)
+        places |= {own[at]: np.flatnonzero(owner == at) for at in np.unique(owner).tolist()}
+    return places
+
+
+def fold_rows(members: Sequence[Member], folds: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+    """For each fold that has rows: the positions of its `members`, and those of its rows in `folds[rows]`.
+
+    If all the members are of one fold, they get every row.
+    """
+    positions = by_fold(members)
+    for fold, own in positions.items():
+        rows = np.flatnonzero((folds == fold) | (len(positions) == 1))
+        if len(rows):
+            yield own, rows

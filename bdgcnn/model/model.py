@@ -1,6 +1,6 @@
 """What turns clouds into probabilities. It knows nothing of folders or files."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from bdgcnn.data.sample import Sample
 from bdgcnn.errors import Diverged
 from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.inputs import Inputs, batches
-from bdgcnn.model.members import Member, draw_places
+from bdgcnn.model.members import Member, by_fold, draw_places, fold_rows
 from bdgcnn.model.reference import Reference
 from bdgcnn.nn import Clouds
 from bdgcnn.stats.conformal import CalibrationEvents
@@ -46,7 +46,7 @@ class Outputs(NamedTuple):
     Attributes:
         batch, positions: its rows, and where they are in the sample that it was taken from.
         logits: [draws, rows, channels], in float64.
-        embeddings: by the member's position, [rows, width] under its first draw.
+        embeddings: [rows, width] under a member's first draw, by the member's place within its fold.
     """
 
     batch: Sample
@@ -56,10 +56,14 @@ class Outputs(NamedTuple):
 
 
 class Draws:
-    """The first `count` networks of a mixture of `members`. `parts` has them by the member's position."""
+    """The first `count` networks of a mixture of `members`. `parts` has them by the member's position.
+
+    With folds, a draw has one network for each, and a row goes through that of its own fold.
+    """
 
     def __init__(self, members: Sequence[Member], count: int) -> None:
         self.count = count
+        self._members = members
         self.parts: dict[int, MemberDraws] = {}
         self._channel_count = len(members[0].config.channels)
         for index, places in draw_places(members, count).items():
@@ -73,8 +77,8 @@ class Draws:
 
     @property
     def distinct(self) -> int:
-        """How many different networks they are."""
-        return sum(len(part.weights) for part in self.parts.values())
+        """How many different networks an event goes through."""
+        return sum(len(part.weights) for part in self.parts.values()) // len(by_fold(self._members))
 
     def over(self, inputs: Inputs, sample: Sample, chosen: np.ndarray) -> Iterator[Outputs]:
         """Put some rows through every network, in order, batch by batch.
@@ -85,9 +89,22 @@ class Draws:
         """
         for positions in batches(sample, chosen, self.count):
             batch = sample.take(positions)
-            yield Outputs(batch, positions, *self._outputs(inputs.clouds(batch)))
+            logits = np.empty((self.count, len(batch), self._channel_count))
+            parts = defaultdict(list)
+            order = []
+            for members, rows in fold_rows(self._members, batch.rows["fold"]):
+                clouds = inputs.clouds(batch if len(rows) == len(batch) else batch.take(rows))
+                logits[:, rows], embeddings = self._outputs(clouds, members)
+                for place, embedding in embeddings.items():
+                    parts[place].append(embedding)
+                order.append(rows)
+            back = np.argsort(np.concatenate(order))
+            yield Outputs(
+                batch, positions, logits, {place: torch.cat(own)[back] for place, own in parts.items()}
+            )
 
-    def _outputs(self, clouds: Clouds) -> tuple[np.ndarray, dict[int, Tensor]]:
+    def _outputs(self, clouds: Clouds, members: list[int]) -> tuple[np.ndarray, dict[int, Tensor]]:
+        """The logits and embeddings of `clouds` under the draws of the members at those positions."""
         # An embedding ends with the cloud's mean features, since LayerNorm hides how far out those lie.
         sums = np.add.reduceat(clouds.x.numpy(), clouds.ptr[:-1].numpy(), dtype=np.float64)
         means = torch.from_numpy(sums) / clouds.sizes.unsqueeze(1)
@@ -95,12 +112,13 @@ class Draws:
         embeddings = {}
         devices = {part.member.device for part in self.parts.values()}
         placed = {device: clouds.to(device) for device in devices}
-        for index, (member, places, weights, trunks) in self.parts.items():
+        drawn = {place: self.parts[index] for place, index in enumerate(members) if index in self.parts}
+        for place, (member, places, weights, trunks) in drawn.items():
             with torch.no_grad(), torch_settings(member.network, member.device):
                 pooled = member.network.embed(placed[member.device], trunks, torch.float64)
                 own = member.network.classify(pooled.expand(len(weights), -1, -1), weights)
                 hidden = member.network.first_head_layer(pooled[:1], weights[:1])[0]
-                embeddings[index] = torch.cat([hidden, means.to(member.device)], dim=1)
+                embeddings[place] = torch.cat([hidden, means.to(member.device)], dim=1)
             logits[places] = own.cpu().numpy() / member.temperature
         if not np.isfinite(logits).all():
             raise Diverged("The network's output is not finite: its training diverged.")
@@ -150,10 +168,16 @@ class Model:
         return self.members[0].device
 
     @property
+    def of_one_fold(self) -> list[Member]:
+        """The members of its first fold; without folds, all. Every fold has as many, with the same shares."""
+        return [member for member in self.members if member.fold == self.members[0].fold]
+
+    @property
     def description(self) -> str:
         """The posterior in a few words."""
-        kinds = Counter(member.config.posterior.description for member in self.members)
-        return " + ".join(f"{count} × {kind}" for kind, count in kinds.items())
+        kinds = Counter(member.config.posterior.description for member in self.of_one_fold)
+        folds = f", in each of {self.config.training.folds} folds" if self.config.training.folds > 1 else ""
+        return " + ".join(f"{count} × {kind}" for kind, count in kinds.items()) + folds
 
     def predict(
         self, sample: Sample, chosen: np.ndarray, networks: Draws | None = None

@@ -8,7 +8,7 @@ from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
 from bdgcnn.model.devices import torch_settings
-from bdgcnn.model.members import Member
+from bdgcnn.model.members import Member, fold_rows
 
 EVENTS_PER_CHANNEL = 256
 # The distance is to the nearest quarter of a channel: a few strays in the reference cannot hide a new class.
@@ -44,18 +44,23 @@ class Reference:
 
     @property
     def spacing(self) -> float:
-        """The median distance from a reference event to the next, as an RMS over members."""
-        tables = [known.cpu().numpy() for known in self._known.values()]
+        """The median distance from a reference event to the next, as an RMS over the first fold's members."""
+        first = self._members[0].fold
+        tables = [known.cpu().numpy() for at, known in self._known.items() if self._members[at].fold == first]
         places = np.unique(np.concatenate(tables, axis=1), axis=0) / np.sqrt(len(tables))
         return float(np.median(NearestNeighbors(n_neighbors=1).fit(places).kneighbors()[0]))
 
-    def distances(self, embeddings: Mapping[int, Tensor]) -> np.ndarray:
+    def distances(self, embeddings: Mapping[int, Tensor], folds: np.ndarray) -> np.ndarray:
         """Each event's distance to its r-th nearest reference event, as [the given members, events].
 
-        `embeddings` holds [events, width] by the member's position. The rank r is `NEAREST_SHARE` of the
-        reference's events per channel.
+        `embeddings` holds [events, width] by the member's place within its fold, and `folds` is [events]. The
+        rank r is `NEAREST_SHARE` of the reference's events per channel.
         """
-        return np.stack([self._distance(index, embedding) for index, embedding in embeddings.items()])
+        found = np.empty((len(embeddings), len(folds)), np.float32)
+        for members, rows in fold_rows(self._members, folds):
+            for at, (place, embedding) in enumerate(embeddings.items()):
+                found[at, rows] = self._distance(members[place], embedding[rows])
+        return found
 
     def _distance(self, index: int, embedding: Tensor) -> np.ndarray:
         member = self._members[index]

@@ -17,11 +17,12 @@ from bdgcnn.config.channels import Channels
 from bdgcnn.config.mix import GivenMix, read_mix
 from bdgcnn.data.provenance import Provenance
 from bdgcnn.data.ranges import InputCheck
-from bdgcnn.data.splits import CALIBRATION, TEST, TRAIN, VALIDATION, among, assign_splits
+from bdgcnn.data.splits import CALIBRATION, TEST, TRAIN, VALIDATION, among
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
 from bdgcnn.io.sources import Files, Source, find_sources, given_sources
 from bdgcnn.io.trees import RootFile
+from bdgcnn.model.chunks import ScoredChunk
 from bdgcnn.model.columns import ntuple_columns
 from bdgcnn.model.model import Model
 from bdgcnn.model.scoring import Scorer
@@ -81,6 +82,7 @@ class Run:
         draws: int | None = None,
         save_draws: bool = False,
         score_fitted: bool = False,
+        systematics: bool = False,
         alpha: float | None = None,
         priors: GivenMix | None = None,
         settings: Sequence[str] = (),
@@ -92,15 +94,17 @@ class Run:
             draws: how many networks to draw from the posterior; by default the run's number.
             save_draws: also give each draw's probabilities.
             score_fitted: also score the rows that the network was trained on.
+            systematics: also give the probabilities at ±1σ of each declared systematic.
             alpha: the share of each channel that the sets miss; by default the run's.
             priors: the mix of channels to assume: "pdg", a mapping, or a file.
             settings: changes to the run's config, each "key=VALUE" as for `--set`.
         """
         scorer = self.scorer(with_settings(self.config, settings), draws, alpha, priors)
-        stream = self.to_predict([Source.in_memory(events)], scorer, score_fitted)
+        stream = self.to_predict([Source.in_memory(events)], scorer, score_fitted, systematics)
         findings = stream.new_findings(uses_weights=False)
         chunks = chain([stream.files[0].example], stream.read("scoring", findings))
-        columns = ak.concatenate([ak.Array(ntuple_columns(scorer, chunk, save_draws)) for chunk in chunks])
+        parts = [ntuple_columns(ScoredChunk(scorer, chunk), save_draws, systematics) for chunk in chunks]
+        columns = ak.concatenate([ak.Array(part) for part in parts])
         findings.log("Events")
         return columns
 
@@ -111,6 +115,7 @@ class Run:
         alpha: float | None = None,
         priors: GivenMix | None = None,
         sets: bool = True,
+        of_one_fold: bool = False,
     ) -> Scorer:
         """Its model with a command's options, ready to score events.
 
@@ -120,7 +125,13 @@ class Run:
             alpha: the share of each channel that the sets miss; by default the config's.
             priors: the mix of channels to assume; by default the training's.
             sets: false if the command makes no conformal sets.
+            of_one_fold: whether the caller has only events of `training.fold`, should the run have just that.
         """
+        if self.config.training.fold is not None and not of_one_fold:
+            raise InputError(
+                f"{self.folder} holds only fold {self.config.training.fold} of {self.config.training.folds}. "
+                "`bdgcnn join` makes a run of all the folds."
+            )
         config = config or self.config
         if not sets:
             config = config.without_sets
@@ -172,7 +183,7 @@ class Run:
             rows = events.sample.rows[events.chosen]
             if (rows["observers"][:, 0] != 1).any():
                 raise InputError(f"It keeps events that the run's own cut, {own.data.cut!r}, drops.")
-            splits = assign_splits(rows["event_hash"], own.data.split)
+            splits = self.provenance.splits_by_id(rows["event_hash"])
             passing.append(rows["content_hash"][splits == CALIBRATION])
         flags = among(np.sort(np.concatenate(passing)), hashes)
         if not flags.any():
@@ -207,17 +218,25 @@ class Run:
         options.update(provenance=self.provenance, input_check=self.input_check)
         return EventStream(sources, config, **options).check()
 
-    def to_predict(self, sources: Sequence[Source], scorer: Scorer, score_fitted: bool) -> EventStream:
+    def to_predict(
+        self, sources: Sequence[Source], scorer: Scorer, score_fitted: bool, systematics: bool
+    ) -> EventStream:
         """The stream of `sources` from which `scorer` makes an ntuple.
 
-        It chooses the rows that the network was trained on only with `score_fitted`.
+        It chooses the rows that the network was trained on only with `score_fitted`, and can be shifted
+        only with `systematics`.
         """
+        if systematics and not scorer.config.systematics:
+            raise InputError(
+                "--systematics: the run declares none. Declare them with --set systematics.NAME=..."
+            )
         # A row is flagged only if it is known, never for its id alone.
         return self.stream(
             sources,
             scorer.reading,
             labelled=False,
             weighted=True,
+            shifts=scorer.config.systematics if systematics else None,
             first_split=TRAIN if score_fitted else VALIDATION,
             needs_dropped_rows=False,
         )

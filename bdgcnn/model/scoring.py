@@ -25,6 +25,7 @@ from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.predictions import Predictions
 from bdgcnn.stats.ranks import Ranks
+from bdgcnn.stats.templates import cells
 from bdgcnn.version import __version__
 
 EVERY_ROW = slice(None)
@@ -166,7 +167,7 @@ class Scorer:
     @cached_property
     def calibrated_members(self) -> list[int]:
         """The positions of the members that have a draw both here and in the calibration."""
-        return list(draw_places(self.model.members, self.conformal.draws))
+        return list(draw_places(self.model.of_one_fold, self.conformal.draws))
 
     def ood_scores(self, predictions: Predictions, distances: np.ndarray) -> np.ndarray:
         """How unusual ("out of distribution") each event is, [events], by the measure `ood.score`.
@@ -204,7 +205,7 @@ class Scored:
         scorer: what scored it.
         batch, positions: its rows, and where they are in the sample that it was taken from.
         at_training_mix: the probabilities [draws, rows, channels], before `--priors` reweights them.
-        embeddings: by the member's position, [rows, width] under its first draw.
+        embeddings: as `Outputs` has them.
     """
 
     scorer: Scorer
@@ -240,10 +241,21 @@ class Scored:
         """How unusual each event is, [rows], in standard deviations above its predicted channel's mean."""
         reference = self.scorer.model.reference
         assert reference
-        distances = reference.distances({at: self.embeddings[at] for at in self.scorer.calibrated_members})
+        embeddings = {at: self.embeddings[at] for at in self.scorer.calibrated_members}
+        distances = reference.distances(embeddings, self.batch.rows["fold"])
         return self.scorer.ood_scores(self.at_training_mix, distances)
 
     @property
     def ood_pvalues(self) -> np.ndarray:
         """The chance that an event of a known channel is at least as unusual, [rows]."""
         return self.scorer.ood_ranks.pvalues(-self.ood_scores)
+
+    @property
+    def cells(self) -> np.ndarray:
+        """The cell of the fit of fractions that each event falls in: [1 + draws, rows], the mean's first.
+
+        It ignores `--priors` and the cut: a bin need only mean the same in the data and in the simulation.
+        """
+        scorer = self.scorer
+        pvalues = scorer.ood_ranks_as_trained.pvalues(-self.ood_scores) if scorer.model.reference else None
+        return cells(self.at_training_mix, pvalues)

@@ -14,7 +14,7 @@ from bdgcnn.nn import Clouds
 from bdgcnn.nn.graph import knn
 from bdgcnn.nn.weights import use_weights
 from bdgcnn.onnx.events import Event, Values, count_points, take_points
-from bdgcnn.onnx.inputs import EVENT_PREFIX, POINT_PREFIX
+from bdgcnn.onnx.inputs import EVENT_PREFIX, FOLD, POINT_PREFIX
 from bdgcnn.progress import progress_bar
 from bdgcnn.stats.predictions import Predictions
 from bdgcnn.stats.ranks import in_set
@@ -54,10 +54,13 @@ class Exported:
         options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._outputs = [output.name for output in self._session.get_outputs()]
+        self._has_folds = any(own.name == FOLD for own in self._session.get_inputs())
 
-    def __call__(self, points: Values, event_features: Values) -> Values:
+    def __call__(self, points: Values, event_features: Values, fold: int = 0) -> Values:
         feed = {POINT_PREFIX + text: values for text, values in points.items()}
         feed |= {EVENT_PREFIX + text: values for text, values in event_features.items()}
+        if self._has_folds:
+            feed[FOLD] = np.array([fold], float)
         if self._cmssw:
             batch = {name: values.astype(np.float32)[np.newaxis] for name, values in feed.items()}
             results = [values[0] for values in self._session.run(None, batch)]
@@ -78,7 +81,7 @@ def check_model(model: bytes, scorer: Scorer, events: Sequence[Event], cmssw: bo
     with progress_bar(len(events), "checking", "event") as bar:
         for event in events:
             shuffled = take_points(event.points, random.permutation(count_points(event.points)))
-            outputs = exported(shuffled, event.event_features)
+            outputs = exported(shuffled, event.event_features, event.fold)
             expected = next(scorer.score(event.prepared, np.arange(1))).predictions
             swapped += _count_swaps(outputs["draws"], expected.draws[:, 0], scorer, event, cmssw)
             _check_summaries(outputs, scorer, event)
@@ -96,7 +99,7 @@ def _count_swaps(draws: np.ndarray, expected: np.ndarray, scorer: Scorer, event:
     differences = np.abs(draws - expected).max(axis=1)
     differing = np.flatnonzero(~(differences <= TOLERANCE)).tolist()
     for draw in differing:
-        gap = narrowest_choice(scorer.networks, draw, scorer.model.inputs.clouds(event.prepared))
+        gap = narrowest_choice(scorer.networks, draw, scorer.model.inputs.clouds(event.prepared), event.fold)
         if gap > NEAR_TIE or np.isnan(differences[draw]):
             reason = f"draw {draw} differs by {differences[draw]:.2g} for {event.origin}"
             sort_by = scorer.config.points.sort_by
@@ -159,13 +162,15 @@ def _refusal(reason: str) -> JobError:
 
 
 @torch.no_grad()
-def narrowest_choice(draws: Draws, draw: int, cloud: Clouds) -> float:
-    """How close network number `draw` of `draws` comes to a tie between neighbours in one `cloud`.
+def narrowest_choice(draws: Draws, draw: int, cloud: Clouds, fold: int = 0) -> float:
+    """How close network `draw` of `draws` comes to a tie between neighbours in one `cloud` of a `fold`.
 
     It is the least gap between a point's k-th and next distance, over the size of its hidden features. It is
     infinite where there is no choice: with no later graphs, or in a cloud of at most k points.
     """
-    member, places, weights, _ = next(part for part in draws.parts.values() if draw in part.places)
+    member, places, weights, _ = next(
+        part for part in draws.parts.values() if draw in part.places and (part.member.fold or 0) == fold
+    )
     architecture = member.network.architecture
     trunk = member.network.plain_trunk
     if not architecture.graph_features or len(cloud.x) <= architecture.k:

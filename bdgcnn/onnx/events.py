@@ -38,6 +38,11 @@ class Event:
     event_features: Values
     prepared: Sample
 
+    @property
+    def fold(self) -> int:
+        """Whose networks score it."""
+        return int(self.prepared.rows["fold"][0])
+
 
 def count_points(points: Values) -> int:
     """The length that all the arrays in `points` share."""

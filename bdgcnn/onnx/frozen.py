@@ -59,11 +59,12 @@ def check_size(model: Model, draws: int) -> None:
         )
 
 
-def freeze(draws: Draws, temperature: float) -> list[Stack]:
-    """One stack for each architecture among the `draws` of a model with that `temperature`."""
+def freeze(draws: Draws, temperature: float, fold: int) -> list[Stack]:
+    """One stack for each architecture among the `draws` in one `fold` of a model with that `temperature`."""
     alike = defaultdict(list)
     for part in draws.parts.values():
-        alike[part.member.network.architecture].append(part)
+        if (part.member.fold or 0) == fold:
+            alike[part.member.network.architecture].append(part)
     return [_stack(architecture, parts, temperature) for architecture, parts in alike.items()]
 
 

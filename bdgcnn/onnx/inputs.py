@@ -17,6 +17,8 @@ from bdgcnn.model.inputs import Inputs
 from bdgcnn.onnx.graph import Graph, declare
 
 POINT_PREFIX, EVENT_PREFIX = "point:", "event:"
+#: The input that a run with folds has too.
+FOLD = "fold"
 
 
 def point_inputs(config: Config) -> list[str]:
@@ -36,6 +38,8 @@ def declare_inputs(graph: Graph, config: Config, cmssw: bool) -> tuple[list[Valu
     """
     lengths: dict[str, int | str] = dict.fromkeys(point_inputs(config), "points")
     lengths |= dict.fromkeys(event_inputs(config), 1)
+    if config.training.folds > 1:
+        lengths[FOLD] = 1
     declared = []
     doubles = {}
     for name, length in lengths.items():
@@ -97,6 +101,13 @@ def prepare_cloud(graph: Graph, inputs: Inputs, doubles: dict[str, str]) -> Clou
         event_features = graph.cast(graph.op("Concat", *per_event, axis=0), np.float32)
         conditions.append(_all_finite(graph, event_features))
         event_features = _scale(graph, event_features, inputs.event_scaling)
+    if FOLD in doubles:
+        is_fold = graph.op(
+            "Equal",
+            graph.cast(doubles[FOLD], np.float32),
+            graph.constant(range(inputs.config.training.folds)),
+        )
+        conditions.append(graph.cast(graph.sum(graph.cast(is_fold, np.float32), 0, keep=True), bool))
     is_scored = reduce(partial(graph.op, "And"), conditions)
 
     # A scored cloud is the points after the spare one. Any other is the spare point alone.

@@ -13,7 +13,7 @@ from bdgcnn.expressions import needs
 from bdgcnn.model.scoring import Scorer
 from bdgcnn.onnx.frozen import freeze
 from bdgcnn.onnx.graph import IR_VERSION, OPSET, Graph, declare
-from bdgcnn.onnx.inputs import declare_inputs, prepare_cloud
+from bdgcnn.onnx.inputs import FOLD, Cloud, declare_inputs, prepare_cloud
 from bdgcnn.onnx.network import probabilities
 from bdgcnn.version import __version__
 
@@ -45,15 +45,14 @@ def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
     config = scorer.model.config
     inputs, doubles = declare_inputs(graph, config, cmssw)
     cloud = prepare_cloud(graph, scorer.model.inputs, doubles)
-    stacked = []
-    place_of_draw = np.empty(scorer.draws, np.int64)
-    networks = 0
-    for stack in freeze(scorer.networks, scorer.model.temperature):
-        stacked.append(probabilities(graph, cloud, len(config.points.coordinates), stack))
-        for draw, network in stack.network_of_draw.items():
-            place_of_draw[draw] = networks + network
-        networks += len(stack)
-    draws = graph.pick(graph.op("Concat", *stacked, axis=0), place_of_draw, 0)
+    if config.training.folds == 1:
+        draws = _draws(graph, cloud, scorer, fold=0)
+    else:
+        by_fold = [
+            _draws_if_in_fold(graph, cloud, scorer, fold, doubles[FOLD])
+            for fold in range(config.training.folds)
+        ]
+        draws = graph.op("Sum", *by_fold)
     results = _outputs(graph, draws, cloud.is_scored, scorer)
     outputs = [_declare_output(graph, output, cmssw) for output in results]
     return helper.make_model(
@@ -63,6 +62,32 @@ def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
         producer_name="bdgcnn",
         producer_version=__version__,
     )
+
+
+def _draws(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int) -> str:
+    """The probabilities [draws, channels] under the networks of that `fold`."""
+    stacked = []
+    place_of_draw = np.empty(scorer.draws, np.int64)
+    networks = 0
+    for stack in freeze(scorer.networks, scorer.model.temperature, fold):
+        stacked.append(probabilities(graph, cloud, len(scorer.model.config.points.coordinates), stack))
+        for draw, network in stack.network_of_draw.items():
+            place_of_draw[draw] = networks + network
+        networks += len(stack)
+    return graph.pick(graph.op("Concat", *stacked, axis=0), place_of_draw, 0)
+
+
+def _draws_if_in_fold(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int, given: str) -> str:
+    """`_draws` if the input `given` is that `fold`. Otherwise they are zeros, and no network is run."""
+    shape = [scorer.draws, len(scorer.model.channels)]
+    inside, outside = Graph(graph), Graph(graph)
+    branches = {
+        "then_branch": inside.finish([], [declare(_draws(inside, cloud, scorer, fold), np.float32, shape)]),
+        "else_branch": outside.finish(
+            [], [declare(outside.op("Identity", outside.constant(np.zeros(shape))), np.float32, shape)]
+        ),
+    }
+    return graph.op("If", graph.op("Equal", graph.cast(given, np.float32), graph.constant(fold)), **branches)
 
 
 def _declare_output(graph: Graph, output: Output, cmssw: bool) -> ValueInfoProto:
@@ -139,6 +164,8 @@ def describe(scorer: Scorer) -> dict[str, Any]:
         "model_hash": scorer.model.hash,
         "seed": config.seed,
         "draws": scorer.draws,
+        "folds": config.training.folds,
+        "event_id": config.data.event_id,
         "channels": scorer.model.channels.names,
         "class_priors": scorer.model.class_priors,
         "alpha": scorer.alpha,

@@ -1,22 +1,32 @@
-"""A binned Poisson fit of yields, with each bin's expectation known to the simulation's precision.
+"""The maximum of a HistFactory likelihood, and how it moves with the counts.
 
-That is one gamma-constrained nuisance parameter for each bin: the "lite" form (Conway 2011, arXiv:1103.0354)
-of Barlow and Beeston's method (1993, Comput. Phys. Commun. 77, 219).
+pyhf's model gives the expected counts, and interpolates them in the nuisances. The maximum is found by Fisher
+scoring, since pyhf's minimisers take minutes where there are hundreds of bins. Each bin has a factor γ for
+the finite simulation, which is profiled in closed form (Conway 2011, arXiv:1103.0354).
+
+Counts are in effective events: weighted ones are divided by their typical weight.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pyhf
 from scipy.optimize import nnls
 from scipy.special import xlogy
 from scipy.stats import gamma
 
-from bdgcnn.stats.templates import Counts, Templates
+from bdgcnn.stats.templates import Templates
+from bdgcnn.stats.workspace import NUISANCE_LIMIT, Histograms
 
 TOYS = 300
-# In weighing a bin, each channel's prediction is taken as uncertain by this many more simulated events.
+# In weighing a bin, each component's prediction is taken as uncertain by this many more simulated events.
 DOUBTED_EVENTS = 2
 FAILING_P_VALUE = 0.01
+# No bin expects fewer events, or has a smaller error.
+LEAST_EXPECTED, LEAST_ERROR = 1e-6, 1e-3
+NUISANCE_STEP = 1e-4
+MOST_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class GoodnessOfFit:
 
     Attributes:
         deviance: −2 ln of the likelihood over that of a perfect fit. It plays the part of χ².
-        degrees_of_freedom: the bins less the fitted channels.
+        degrees_of_freedom: the bins less the free yields.
         p_value: the chance of a larger deviance if the templates are right; NaN with no degree of freedom.
     """
 
@@ -45,131 +55,239 @@ class GoodnessOfFit:
         return f"deviance {self.deviance:.1f} for {freedom}, p = {self.p_value:.2g}"
 
 
-class Likelihood:
-    """The likelihood of the channels' yields y, where bin b expects Σ_c shares[b, c] · y_c.
+class Point(NamedTuple):
+    """The model at some values of its parameters.
 
-    A weighted count is taken as a Poisson count times a scale (Bohm and Zech 2014, arXiv:1309.1287).
-
-    Args:
-        templates: [bins, channels], from the simulation.
-        data: [bins], the counts to fit.
+    Attributes:
+        yields, nuisances: [components] and [nuisances], those values.
+        shares: [bins, components], the events to expect for a yield of 1.
+        slopes: [nuisances, bins, components], their derivatives.
     """
 
-    def __init__(self, templates: Templates, data: Counts) -> None:
+    yields: np.ndarray
+    nuisances: np.ndarray
+    shares: np.ndarray
+    slopes: np.ndarray
+
+    @property
+    def expected(self) -> np.ndarray:
+        """[bins]"""
+        return np.maximum(self.shares @ self.yields, LEAST_EXPECTED)
+
+    @property
+    def jacobian(self) -> np.ndarray:
+        """[bins, parameters]: the derivatives of `expected` by the yields, and then by the nuisances."""
+        return np.hstack([self.shares, (self.slopes @ self.yields).T])
+
+
+def best_factors(
+    observed: np.ndarray, expected: np.ndarray, variances: np.ndarray, centres: np.ndarray | float
+) -> np.ndarray:
+    """[bins]: the likeliest γ for `observed` counts, if `expected` ones have `variances` and γ has `centres`.
+
+    An expected count μ rests on m = μ²/variance simulated events, and then γ = (n + m · centre)/(μ + m).
+    """
+    simulated = np.square(expected) / variances
+    return (observed + simulated * centres) / (expected + simulated)
+
+
+class Likelihood:
+    """The likelihood of the yields and the nuisances, for the counts `observed[bins]`.
+
+    Args:
+        histograms: the model, for yields of 1.
+        templates: the same at nuisances of 0, with the simulation's errors.
+        noise: [bins, components], what the nuisances add to the variances of the shares.
+    """
+
+    def __init__(
+        self, histograms: Histograms, templates: Templates, noise: np.ndarray, observed: np.ndarray
+    ) -> None:
+        self.histograms = histograms
         self.templates = templates
-        self.observed = data.sums
-        self.typical_weight = data.squares.sum() / data.sums.sum()
-        #: What one effective event weighs in each bin. An empty bin takes the sample's value.
-        self.scales = (data.squares + self.typical_weight**2) / (data.sums.clip(min=0) + self.typical_weight)
+        self.observed = observed
+        self._noise = noise
+        self._model = pyhf.Model(
+            {"channels": histograms.model(np.ones(len(observed)))}, poi_name=None, validate=False
+        )
+        config = self._model.config
+        self._nuisances_at = [config.par_slice(name).start for name in histograms.nuisances]
+        self._samples = [config.samples.index(name) for name in histograms.channels]
 
-    def data_variances(self, yields: np.ndarray) -> np.ndarray:
-        """[bins]: the variance of the data's counts, if the true yields are `yields[channels]`."""
-        return self.scales * (self.templates.shares @ yields).clip(min=0)
+    def _shares(self, nuisances: np.ndarray) -> np.ndarray:
+        parameters = np.ones(self._model.config.npars)
+        parameters[self._nuisances_at] = nuisances
+        by_sample = np.asarray(self._model.main_model.expected_data(parameters, return_by_sample=True))
+        binning = self.histograms.binning
+        return by_sample[self._samples].T[:, binning.channel_of_component] * binning.reaches
 
-    def variances(self, yields: np.ndarray) -> np.ndarray:
-        """[bins]: the variance of observed less expected, at `yields[channels]`.
+    def at(self, yields: np.ndarray, nuisances: np.ndarray) -> Point:
+        """The model at those `yields` and `nuisances`."""
+        shares = self._shares(nuisances)
+        moved = [self._shares(nuisances + step) for step in NUISANCE_STEP * np.eye(len(nuisances))]
+        return Point(
+            yields, nuisances, shares, (np.reshape(moved, (-1, *shares.shape)) - shares) / NUISANCE_STEP
+        )
 
-        The floor keeps an empty bin from having no error.
+    def cautious_variances(self, point: Point) -> np.ndarray:
+        """[bins]: the simulation's variance at that `point`, as the likelihood has it.
+
+        No bin is trusted just because a large channel misses it. Every event counts with its sample's typical
+        weight: a bin's own would move with its count.
         """
-        simulation = self.templates.variances @ np.square(yields)
-        return np.maximum(self.data_variances(yields) + simulation, np.square(0.1 * self.scales))
+        one_event = self.templates.one_event * point.yields
+        seen = (point.shares @ (point.yields * one_event)).clip(min=0) + self._noise @ np.square(point.yields)
+        return seen + DOUBTED_EVENTS * self.histograms.binning.reaches @ np.square(one_event) + LEAST_ERROR**2
 
-    def _cautious_variances(self, yields: np.ndarray) -> np.ndarray:
-        """[bins]: the variances that the fit uses. No bin is trusted just because a large channel misses it.
+    def _step(
+        self, point: Point, observed: np.ndarray, centres: np.ndarray | float, pulled_to: np.ndarray
+    ) -> np.ndarray:
+        """[parameters]: the top of the quadratic with the likelihood's gradient and mean curvature."""
+        expected, jacobian = point.expected, point.jacobian
+        errors = np.sqrt(expected + self.cautious_variances(point))
+        residuals = (observed - centres * expected) / errors
+        # Counted from their lower limits, all the parameters must be positive.
+        count = len(point.yields)
+        now = np.concatenate([point.yields, point.nuisances + NUISANCE_LIMIT])
+        design = np.vstack([jacobian / errors[:, None], np.eye(len(now))[count:]])
+        wanted = design @ now + np.concatenate([residuals, pulled_to - point.nuisances])
+        sizes = np.linalg.norm(design, axis=0)
+        better = nnls(design / sizes, wanted, maxiter=100 * len(now))[0] / sizes
+        return np.concatenate([better[:count], (better[count:] - NUISANCE_LIMIT).clip(max=NUISANCE_LIMIT)])
 
-        Every event counts with its sample's typical weight here: a bin's own would move with its count.
-        """
-        one_event = self.templates.one_event * yields
-        seen = (self.templates.shares @ (yields * (self.typical_weight + one_event))).clip(min=0)
-        return seen + DOUBTED_EVENTS * np.square(one_event).sum() + np.square(0.1 * self.typical_weight)
-
-    def fit(self, observed: np.ndarray) -> np.ndarray:
-        """[channels]: the likeliest yields for `observed[bins]` that are not negative.
-
-        This is Fisher scoring: least squares, repeated with the variances that the last yields imply.
-        """
-        shares = self.templates.shares
-        yields = np.full(shares.shape[1], max(observed.sum(), self.typical_weight) / shares.shape[1])
-        for step in range(200):
-            errors = np.sqrt(self._cautious_variances(yields))
-            better = nnls(shares / errors[:, None], observed / errors)[0]
-            if np.abs(better - yields).max() <= 1e-8 * yields.sum():
+    def maximum(self, start: Point | None = None) -> Point:
+        """The likeliest parameters, found from the point `start` if there is one."""
+        count, nuisances = self.histograms.binning.shape[1], len(self.histograms.nuisances)
+        point = (
+            self.at(*start[:2])
+            if start
+            else self.at(np.full(count, max(self.observed.sum(), 1) / count), np.zeros(nuisances))
+        )
+        for step in range(MOST_STEPS):
+            now = np.concatenate(point[:2])
+            better = self._step(point, self.observed, self.centres(point), np.zeros(nuisances))
+            tolerance = np.concatenate([1e-6 * np.sqrt(1 + point.yields), np.full(nuisances, 1e-4)])
+            if (np.abs(better - now) <= tolerance * (100 if nuisances else 1)).all():
                 break
             # Shorter steps settle the rare fit that swings between two answers.
-            yields += (better - yields) * min(1, 10 / (step + 1))
-        return better
+            better = now + (better - now) * min(1, 10 / (step + 1))
+            point = self.at(better[:count], better[count:]) if nuisances else point._replace(yields=better)
+        return self.at(better[:count], better[count:])
 
-    def unbiased_fit(self) -> np.ndarray:
-        """[channels]: the likeliest yields, less the bias that noise in the templates gives them.
+    def best_start(self, yields: np.ndarray) -> Point:
+        """The likeliest of some whole values of each nuisance in turn, with the `yields` fitted anew.
 
-        A simulated event both predicts its bin and helps to set the bin's weight in the fit, and the two
-        fluctuate together. Weighing each event's prediction as if that event were absent undoes it.
+        A search from 0 can stop at a lesser maximum, which explains a large shift by wrong yields.
         """
-        yields = self.fit(self.observed)
-        shares = self.templates.shares
-        seen = self.templates.seen_variances
-        variances = self._cautious_variances(yields)
-        excess = np.zeros(len(yields))
-        for channel, own in enumerate(yields):
-            # One event's share of its template, in each bin.
-            one = seen[:, channel] / np.maximum(shares[:, channel], np.sqrt(seen[:, channel]) + 1e-300)
-            change = -one * (1 - shares[:, channel])
-            less = own * change * (self.typical_weight + own * self.templates.one_event[channel])
-            without = np.maximum(variances + less, variances.min() / 2)
-            weights = (shares + np.outer(change, np.arange(len(yields)) == channel)) / without[:, None]
-            excess += own * shares[:, channel] @ (shares / variances[:, None] - weights)
-        response = self.response(yields)
-        return self.fit(self.observed + shares @ (response * variances) @ response.T @ excess)
+        count, flat = len(yields), np.zeros_like(self.histograms.ups)
 
-    def response(self, yields: np.ndarray) -> np.ndarray:
-        """[channels, bins]: how the fit moves with the counts near `yields`, if none is held at zero.
+        def with_nuisances(nuisances: np.ndarray) -> Point:
+            point = Point(yields, nuisances, self._shares(nuisances), flat)
+            for _ in range(2):
+                point = point._replace(yields=self._step(point, self.observed, 1.0, nuisances)[:count])
+            return point
 
-        For shares A and the bins' variances V, it is (AᵀV⁻¹A)⁻¹AᵀV⁻¹.
+        best = with_nuisances(np.zeros(len(flat)))
+        for step in np.eye(len(flat)):
+            tried = [best, *(with_nuisances(best.nuisances + value * step) for value in (-2, -1, 1, 2))]
+            best = min(tried, key=lambda point: self._deviance(point, self.observed, 0 * step, np.ones(1)))
+        return best
+
+    def response(self, point: Point, profiled: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """How the maximum near that `point` moves, if no yield is held at zero.
+
+        Returns its derivatives by the counts, [parameters, bins], and by the centres of the nuisances'
+        constraints, [parameters, nuisances]. Unless they are `profiled`, the nuisances stay where they are.
         """
-        errors = np.sqrt(self._cautious_variances(yields))
-        return np.linalg.pinv(self.templates.shares / errors[:, None]) / errors
+        errors = np.sqrt(point.expected + self.cautious_variances(point))
+        jacobian = point.jacobian
+        count = len(point.yields)
+        design = np.vstack([jacobian / errors[:, None], np.eye(jacobian.shape[1])[count:]])
+        if not profiled:
+            design[:, count:] = 0
+        sizes = np.linalg.norm(design, axis=0) + 1e-300
+        inverse = np.linalg.pinv(design / sizes) / sizes[:, None]
+        return inverse[:, : len(errors)] / errors, inverse[:, len(errors) :]
 
-    def simulation_covariance(self, yields: np.ndarray) -> np.ndarray:
-        """[channels, channels]: the covariance of `yields[channels]` from the simulation's finite size."""
-        response = self.response(yields)
-        covariance = np.zeros((len(yields), len(yields)))
-        for channel, variances in enumerate(self.templates.variances.T):
-            # A template's shares add up to 1: the size of its sample says nothing about the yield.
-            moves = yields[channel] * (response - np.eye(len(yields))[:, [channel]])
-            covariance += (moves * variances) @ moves.T
-        return covariance
+    def centres(self, point: Point) -> np.ndarray:
+        """[bins]: the centres of the constraints on the simulation's factors that leave the yields unbiased.
 
-    def _in_events(self, yields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each bin's expected number of effective events, and how many simulated ones it rests on."""
-        expected = np.maximum(self.templates.shares @ yields / self.scales, 0.01)
-        variances = self.templates.variances @ np.square(yields) / np.square(self.scales)
-        return expected, np.square(expected) / np.maximum(variances, 1e-12)
-
-    def deviance(self, observed: np.ndarray) -> float:
-        """−2 ln of the best fit's likelihood for `observed[bins]`, over that of a perfect fit.
-
-        In effective events, a bin sees n and expects μ, which rests on m simulated ones. Its nuisance
-        parameter is best at β = (n + m)/(μ + m), and the deviance is 2 Σ (n ln(n/βμ) − m ln β).
+        With centres of 1, the likelihood's gradient at the true `point` does not average to zero. A simulated
+        event both predicts its bin and sets the bin's weight, and the two fluctuate together. The centres
+        cancel that mean gradient, as found by leaving out one event at a time.
         """
-        expected, simulated = self._in_events(self.fit(observed))
-        seen = observed.clip(min=0) / self.scales
-        pull = (seen + simulated) / (expected + simulated)
-        return float(2 * (xlogy(seen, seen / (pull * expected)) - simulated * np.log(pull)).sum())
+        yields, shares, expected = point.yields, point.shares, point.expected
+        total = expected + self.cautious_variances(point)
+        # By bin and component: the covariance of the share with the expected count, over the variance that
+        # the bin would have without one of those events.
+        of_one = yields * (1 + yields * self.templates.one_event)
+        without = np.maximum(total[:, None] - of_one * self.templates.one_event, total[:, None] / 3)
+        together = self.templates.seen_variances * yields / without
+        response = self.response(point, profiled=False)[0][: len(yields)]
+        # A bin that alone decides a yield is met exactly, whatever its weight.
+        freedom = 1 - np.einsum("bc,cb->b", shares, response)
+        gradient = freedom @ (shares * (together @ of_one / total)[:, None] - together)
+        shift = shares @ (response * total) @ response.T @ gradient
+        return 1 + (shift / expected).clip(-0.5, 0.5)
 
-    def goodness_of_fit(self) -> GoodnessOfFit:
-        """Test whether the templates describe the data.
+    def constraints(self, best: Point, centres: np.ndarray) -> np.ndarray:
+        """[bins]: the widths of Gaussian constraints on γ, at `centres`, whose maximum is `best` too.
+
+        That is the form which HistFactory has. It pulls like the simulation's Poisson count at a variance
+        γ/m.
+        """
+        variances = self.cautious_variances(best)
+        widths = (
+            np.sqrt(best_factors(self.observed, best.expected, variances, centres) * variances)
+            / best.expected
+        )
+        # A bin that is empty, and expected to be, would have its γ at the limit of 0, which stalls Minuit.
+        return np.where(
+            self.observed > 0, widths, np.minimum(widths, np.sqrt(0.8 / np.maximum(best.expected, 1)))
+        )
+
+    def simulation_variances(self, point: Point) -> np.ndarray:
+        """[bins]: the variance of the expected counts at that `point`, from the finite simulation."""
+        return (self.templates.variances + self._noise) @ np.square(point.yields) + LEAST_ERROR**2
+
+    def goodness_of_fit(self, best: Point, scales: np.ndarray) -> GoodnessOfFit:
+        """Test whether the model at its maximum, `best`, describes the data.
 
         Sparse bins and yields at zero bend the χ² law, so the p-value is from a gamma distribution with the
-        mean and variance of the deviance in toy experiments.
+        mean and variance of the deviance in toy experiments. One event of the data weighs `scales[bins]`.
         """
-        yields = self.fit(self.observed)
-        deviance = self.deviance(self.observed)
-        freedom = len(self.observed) - len(yields)
+        expected = best.expected
+        deviance = self._deviance(best, self.observed, np.zeros(len(best.nuisances)), scales)
+        freedom = len(expected) - len(best.yields)
         if not freedom:
             return GoodnessOfFit(deviance, 0, np.nan)
-        expected, simulated = self._in_events(yields)
+        simulated = np.square(expected) / self.simulation_variances(best)
         random = np.random.default_rng(0)
-        counts = random.poisson(random.gamma(simulated, expected / simulated, (TOYS, len(expected))))
-        toys = [self.deviance(self.scales * toy) for toy in counts]
+        true = random.gamma(simulated, expected / simulated, (TOYS, len(expected)))
+        pulled_to = random.normal(best.nuisances, size=(TOYS, len(best.nuisances)))
+        toys = [
+            self._deviance(self._toy_fit(best, *toy), *toy, scales)
+            for toy in zip(scales * random.poisson(true / scales), pulled_to, strict=True)
+        ]
         scale = np.var(toys) / np.mean(toys)
         return GoodnessOfFit(deviance, freedom, float(gamma.sf(deviance, np.mean(toys) / scale, scale=scale)))
+
+    def _toy_fit(self, best: Point, observed: np.ndarray, pulled_to: np.ndarray) -> Point:
+        """A few steps from the true point `best`, along its slopes, are enough."""
+        point = best
+        count = len(best.yields)
+        for _ in range(3):
+            better = self._step(point, observed, 1.0, pulled_to)
+            shares = best.shares + np.tensordot(better[count:] - best.nuisances, best.slopes, 1)
+            point = Point(better[:count], better[count:], shares, best.slopes)
+        return point
+
+    def _deviance(
+        self, point: Point, observed: np.ndarray, pulled_to: np.ndarray, scales: np.ndarray
+    ) -> float:
+        """2 Σ (n ln(n/γμ) − m ln γ) over the bins, and the square of each nuisance's pull."""
+        seen, expected = observed / scales, np.maximum(point.expected / scales, 0.01)
+        variances = self.simulation_variances(point) / np.square(scales)
+        factors = best_factors(seen, expected, variances, 1.0)
+        of_bins = xlogy(seen, seen / (factors * expected)) - np.square(expected) / variances * np.log(factors)
+        return float(2 * of_bins.sum() + np.square(point.nuisances - pulled_to).sum())

@@ -1,10 +1,13 @@
 """The cached sample in its four splits."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from bdgcnn.config import Config
+from bdgcnn.config.shifts import ShiftSection
 from bdgcnn.data.cache import ROWS_AT_ONCE, cached_sample, hashes_of
 from bdgcnn.data.event_weights import WeightCheck
 from bdgcnn.data.provenance import Provenance, SeenEvents
@@ -15,6 +18,7 @@ from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, among, assign_splits, digest, repeat_keys
 from bdgcnn.data.streams import EventStream, Findings
 from bdgcnn.errors import InputError
+from bdgcnn.io.sources import Source, find_sources
 from bdgcnn.progress import log
 from bdgcnn.stats.weighted import effective_count
 
@@ -34,7 +38,9 @@ class Dataset:
         sample: the usable rows, with their points.
         tally: what became of all the rows, usable or not.
         dropped: the hashes of the rows that are not usable.
-        train, validation, calibration, test: positions in `sample`.
+        varied: the same rows several times over, each at random values of the systematics; perhaps none.
+        train, validation, calibration, test: positions in `sample`. With folds, `train` and `test` are the
+            same, since each event is tested on networks that have not seen it.
         earlier: what the networks had seen before they met this sample, which is in none of the splits.
     """
 
@@ -42,6 +48,7 @@ class Dataset:
     sample: Sample
     tally: Tally
     dropped: np.ndarray
+    varied: list[Sample]
     train: np.ndarray
     validation: np.ndarray
     calibration: np.ndarray
@@ -59,6 +66,9 @@ class Dataset:
                     f"channels.{name} has no training events, or no positive total weight ({dataset.tally}). "
                     "Check its label values, or remove it."
                 )
+        for fold in range(folds if (folds := stream.config.training.folds) > 1 else 0):
+            dataset.without_fold(fold)._check_filled("train", "validation")
+            dataset.of_fold(fold)._check_filled("validation", "test")
         for warning in odd_files_out(dataset.sample, stream.config.input_names, stream.sources):
             log.warning("%s", warning)
         return dataset
@@ -72,7 +82,7 @@ class Dataset:
 
     @classmethod
     def _split(cls, stream: EventStream, earlier: SeenEvents | None) -> "Dataset":
-        sample, tally, dropped = cached_sample(stream)
+        sample, tally, dropped, varied = cached_sample(stream)
         weight_check = WeightCheck(stream.config, stream.sources, labelled=True)
         for start in range(0, len(sample), ROWS_AT_ONCE):
             weight_check.add(sample.rows[start : start + ROWS_AT_ONCE])
@@ -82,13 +92,18 @@ class Dataset:
         findings.tally.add(tally)
         findings.log("Events")
 
-        splits = assign_splits(sample.rows["event_hash"], stream.config.data.split)
+        trains_on_test = stream.config.training.folds > 1 and not earlier
+        splits = assign_splits(sample.rows["event_hash"], stream.config.data.split, trains_on_test)
         if earlier:
             splits[among(earlier.contents, sample.rows["content_hash"])] = len(SPLITS)
         train, validation, calibration, test = (np.flatnonzero(splits == at) for at in range(len(SPLITS)))
         validation = at_most(validation, MOST_VALIDATION_EVENTS)
-        dataset = cls(stream, sample, tally, dropped, train, validation, calibration, test, earlier)
-        log.info("Splits: %s", ", ".join(f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS))
+        test = train if trains_on_test else test
+        dataset = cls(stream, sample, tally, dropped, varied, train, validation, calibration, test, earlier)
+        counts = [f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS]
+        if trains_on_test:
+            counts = [f"{counts[0]} and test, in {stream.config.training.folds} folds", *counts[1:3]]
+        log.info("Splits: %s", ", ".join(counts))
         if negative := int((sample.rows["weight"] < 0).sum()):
             log.info("%s events have negative weights; they count with their sign.", f"{negative:,}")
         return dataset
@@ -103,10 +118,27 @@ class Dataset:
                     "data.event_id, data.weight and data.split."
                 )
 
+    def _where(self, wanted: np.ndarray, *splits: str) -> "Dataset":
+        """With only the rows `wanted[rows]` left in those `splits`."""
+        kept: dict[str, Any] = {name: getattr(self, name)[wanted[getattr(self, name)]] for name in splits}
+        return replace(self, **kept)
+
+    def without_fold(self, fold: int | None) -> "Dataset":
+        """What the networks of that `fold` may learn from and be stopped by. With None, all of it."""
+        return self if fold is None else self._where(self.sample.rows["fold"] != fold, "train", "validation")
+
+    def of_fold(self, fold: int) -> "Dataset":
+        """What the networks of that `fold` alone can be calibrated and tested on."""
+        return self._where(self.sample.rows["fold"] == fold, "validation", "calibration", "test")
+
+    def across_systematics(self, turn: int = 0) -> Sample:
+        """The rows, each at random values of the systematics. Another `turn` gives other values."""
+        return self.varied[turn % len(self.varied)] if self.varied else self.sample
+
     def recorded_in(self, config: Config) -> Config:
         """`config` with the very files that were used, so that it means the same from any folder."""
-        files = [{"files": str(source), "channel": source.channel} for source in self.stream.sources]
-        return config.with_data(files=files)
+        systematics = {name: _with_found_files(shift) for name, shift in config.systematics.items()}
+        return config.with_data(files=_as_groups(self.stream.sources)).replace(systematics=systematics)
 
     def mix(self, positions: np.ndarray, channel_count: int) -> np.ndarray:
         """[channel_count]: each channel's share of the event weight of the rows at `positions`.
@@ -194,6 +226,8 @@ class Dataset:
         knows_dropped_rows = len(self.dropped) <= MOST_DROPPED_ROWS
         dropped = self.dropped if knows_dropped_rows else self.dropped[:0]
         rows = np.concatenate([hashes_of(self.sample.rows), dropped])
+        trains_on_test = config.training.folds > 1 and not self.earlier
+        splits = assign_splits(rows["event_hash"], config.data.split, trains_on_test)
         return Provenance(
             data=config.data,
             files=tuple(file.known_as for file in self.stream.files),
@@ -201,9 +235,22 @@ class Dataset:
             digests=self.digests(),
             effective_training_events=effective_count(self.sample.rows["weight"][self.train]),
             tally=self.tally,
-            seen=SeenEvents.of(rows, config.data, self.earlier),
+            seen=SeenEvents.of(rows, splits, config.training.folds, self.earlier),
             knows_dropped_rows=knows_dropped_rows,
+            trains_on_test=trains_on_test,
         )
+
+
+def _as_groups(sources: Sequence[Source]) -> list[dict[str, str | None]]:
+    return [{"files": str(source), "channel": source.channel} for source in sources]
+
+
+def _with_found_files(shift: ShiftSection) -> ShiftSection:
+    if not shift.files:
+        return shift
+    return shift.replace(
+        files={side: _as_groups(find_sources(groups)) for side, groups in shift.files if groups}
+    )
 
 
 def at_most(positions: np.ndarray, count: int) -> np.ndarray:

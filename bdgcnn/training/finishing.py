@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from bdgcnn.locking import locked_folder
 from bdgcnn.model.folder import CHECKPOINT, save
 from bdgcnn.model.inputs import Inputs
-from bdgcnn.model.members import Member, draw_places
-from bdgcnn.model.model import Draws, Model
+from bdgcnn.model.members import Member, by_fold, draw_places
+from bdgcnn.model.model import Draws, Model, Outputs
 from bdgcnn.model.reference import EVENTS_PER_CHANNEL, Reference
 from bdgcnn.model.run import RUN_FILES, Run
 from bdgcnn.outputs import OutputFolder, check_free, local_path, staged_folder
@@ -58,33 +59,49 @@ def validation_logits(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[n
     Returns the logits [draws, events, channels], the true channels [events] and the event weights [events],
     as `fit_temperature` takes them.
     """
-    batches = draws.over(inputs, dataset.sample, dataset.validation)
+    batches = draws.over(inputs, dataset.across_systematics(), dataset.validation)
     parts = [outputs.logits.astype(np.float32) for outputs in batches]
     rows = dataset.sample.rows[dataset.validation]
     return np.concatenate(parts, axis=1), rows["channel"], rows["weight"]
 
 
 class _Calibrator:
-    """What is measured of the trained members on the validation and calibration splits."""
+    """What is measured of the trained members on the validation and calibration splits.
+
+    Each event is taken at one random value of the systematics, so the results hold on average over those.
+    """
 
     def __init__(self, members: Sequence[Member], inputs: Inputs, dataset: Dataset) -> None:
         self.members = members
         self.inputs = inputs
         self.dataset = dataset
         self.draws = Draws(members, inputs.config.posterior.draws)
-        known = dataset.reference_events(EVENTS_PER_CHANNEL)
+        self.sample = dataset.across_systematics()
+        embeddings: dict[int, np.ndarray] = {}
+        for positions in by_fold(members).values():
+            embeddings |= self._reference_of(positions)
+        self.reference = Reference(embeddings, members)
+
+    def _reference_of(self, positions: list[int]) -> dict[int, np.ndarray]:
+        """The reference events' embeddings under the members at those `positions`, which are one fold's."""
+        members = [self.members[at] for at in positions]
+        known = self.dataset.without_fold(members[0].fold).reference_events(EVENTS_PER_CHANNEL)
         # An embedding is from a member's first draw alone, so later draws are not computed here.
         firsts = [int(places[0]) for places in draw_places(members, self.draws.count).values()]
-        batches = Draws(members, max(firsts) + 1).over(inputs, dataset.sample, known)
+        batches = Draws(members, max(firsts) + 1).over(self.inputs, self.sample, known)
         parts = [outputs.embeddings for outputs in batches]
-        joined = {at: np.concatenate([part[at].float().cpu().numpy() for part in parts]) for at in parts[0]}
-        self.reference = Reference(joined, members)
+        return {
+            positions[at]: torch.cat([part[at] for part in parts]).float().cpu().numpy() for at in parts[0]
+        }
+
+    def _distances(self, outputs: Outputs) -> np.ndarray:
+        return self.reference.distances(outputs.embeddings, outputs.batch.rows["fold"])
 
     def temperature_and_usual(self, log_factors: np.ndarray | None) -> tuple[float, Usual]:
         rows = self.dataset.sample.rows[self.dataset.validation]
         parts = [
-            (outputs.logits.astype(np.float32), self.reference.distances(outputs.embeddings))
-            for outputs in self.draws.over(self.inputs, self.dataset.sample, self.dataset.validation)
+            (outputs.logits.astype(np.float32), self._distances(outputs))
+            for outputs in self.draws.over(self.inputs, self.sample, self.dataset.validation)
         ]
         logits, distances = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
         temperature = fit_temperature(logits, rows["channel"], rows["weight"], log_factors)
@@ -92,14 +109,14 @@ class _Calibrator:
 
     def calibration(self, temperature: float) -> CalibrationEvents:
         chosen, event_weights = self.dataset.calibration_events(MOST_CALIBRATION_EVENTS_PER_CHANNEL)
-        rows = self.dataset.sample.rows[chosen]
+        rows = self.sample.rows[chosen]
         draws = np.empty((self.draws.count, len(rows), len(self.inputs.config.channels)), np.float32)
-        distances = np.full((len(self.members), len(rows)), np.nan, np.float32)
+        distances = np.full((len(self.members) // len(by_fold(self.members)), len(rows)), np.nan, np.float32)
         start = 0
-        for outputs in self.draws.over(self.inputs, self.dataset.sample, chosen):
+        for outputs in self.draws.over(self.inputs, self.sample, chosen):
             part = slice(start, start + len(outputs.batch))
             draws[:, part] = probabilities(outputs.logits, temperature).draws
-            distances[list(outputs.embeddings), part] = self.reference.distances(outputs.embeddings)
+            distances[list(outputs.embeddings), part] = self._distances(outputs)
             start = part.stop
         return CalibrationEvents(
             draws, rows["channel"], event_weights, rows["observers"], rows["content_hash"], distances
@@ -137,6 +154,8 @@ def finish_run(
         )
         mix = dataset.mix(dataset.validation, len(class_priors))
         log_factors = np.log(np.maximum(mix / [*class_priors.values()], 1e-9))
+    if config.training.fold is not None:
+        dataset = dataset.of_fold(config.training.fold)
     calibrator = _Calibrator(members, inputs, dataset)
     temperature, usual = calibrator.temperature_and_usual(log_factors)
     log.info("Temperature %.3f", temperature)
@@ -161,7 +180,7 @@ def finish_run(
 
 
 def _report_on_test_split(run: Run, dataset: Dataset, overwrite: bool) -> None:
-    scorer = run.scorer()
+    scorer = run.scorer(of_one_fold=True)
     findings = dataclasses.replace(dataset.stream, input_check=run.input_check).new_findings()
     findings.tally.add(dataset.tally)
     findings.add(dataset.sample, dataset.test)

@@ -12,7 +12,7 @@ from bdgcnn.config.schema import MAX_DRAWS
 from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, assign_splits, digest
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import Source, find_sources
+from bdgcnn.io.sources import Source
 from bdgcnn.model import Run
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import Member, owners
@@ -38,6 +38,8 @@ def check_same_sample(run: Run, inputs: Inputs, digests: dict[str, int], purpose
     for key in ("channels", "points", "event_features"):
         if run.config.model_dump_json(include={key}) != inputs.config.model_dump_json(include={key}):
             raise InputError(f"{purpose}: {run.folder} has other `{key}`, so its networks take other inputs.")
+    if run.config.training.folds != inputs.config.training.folds:
+        raise InputError(f"{purpose}: {run.folder} has another number of training.folds.")
     if any(run.provenance.digests[split] != own for split, own in digests.items()):
         raise InputError(
             f"{purpose}: {run.folder} was trained on other events, weights or splits, or its files have "
@@ -70,7 +72,7 @@ def own_events(
                 "the run that it was made from."
             )
         check_same_sample(run, first.model.inputs, first.provenance.digests, purpose)
-    stream = EventStream(sources or find_sources(config.data.files), config, labelled=True).check()
+    stream = EventStream.of_config(config, sources)
     if not (stream.is_of(first.provenance) and config.data == first.config.data):
         check_same_sample(first, first.model.inputs, _digests_of(stream), purpose)
     return stream
@@ -81,8 +83,9 @@ def _digests_of(stream: EventStream) -> dict[str, int]:
     digests = {"train": 0, "test": 0}
     for events in stream.read("checking"):
         rows = events.sample.rows[events.chosen]
-        splits = assign_splits(rows["event_hash"], stream.config.data.split)
-        for name, split in (("train", TRAIN), ("test", TEST)):
+        has_folds = stream.config.training.folds > 1
+        splits = assign_splits(rows["event_hash"], stream.config.data.split, has_folds)
+        for name, split in (("train", TRAIN), ("test", TRAIN if has_folds else TEST)):
             digests[name] = (digests[name] + digest(rows[splits == split])) % DIGEST_RANGE
     return digests
 
@@ -142,8 +145,12 @@ class Combination:
     def _finish(self, members: list[Member], draws: int, dataset: Dataset) -> Run:
         first = self.runs[0]
         config = self.stream.config
-        posterior = config.posterior.replace(member=None, members=len(members), draws=min(draws, MAX_DRAWS))
-        recorded = dataset.recorded_in(config.replace(posterior=posterior))
+        posterior = config.posterior.replace(
+            member=None, members=len(members) // config.training.folds, draws=min(draws, MAX_DRAWS)
+        )
+        recorded = dataset.recorded_in(
+            config.replace(posterior=posterior, training=config.training.replace(fold=None))
+        )
         inputs = dataclasses.replace(first.model.inputs, config=recorded)
         warm_start = first.provenance.warm_start
         return finish_run(members, inputs, dataset, self.folder.overwrite, started_from=warm_start)

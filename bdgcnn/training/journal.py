@@ -31,12 +31,18 @@ def clear_tensorboard(run_folder: Path) -> None:
             path.unlink()
 
 
+def _name(trainer: Trainer, number: int) -> str:
+    members = trainer.config.posterior.members
+    fold = "" if trainer.member.fold is None else f"fold {trainer.member.fold}  "
+    return fold + (f"member {(number - 1) % members + 1}  " if members > 1 else "")
+
+
 def _log(trainer: Trainer, number: int, record: Record) -> None:
     name = trainer.posterior.penalty_name
     epochs = trainer.config.training.epochs
     log.info(
         "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f  accuracy %.4f  %.1f s",
-        f"member {number}  " if trainer.config.posterior.members > 1 else "",
+        _name(trainer, number),
         len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
         name.replace("kl", "KL").replace("_", " "), record[name], record["validation_nll"],
         record["validation_accuracy"], record["seconds"],

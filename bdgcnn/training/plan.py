@@ -32,7 +32,7 @@ from bdgcnn.training.finishing import checked_run_folder, finish_run, holding
 from bdgcnn.training.joining import check_same_sample
 from bdgcnn.training.journal import clear_tensorboard
 from bdgcnn.training.loop import TrainingLoop
-from bdgcnn.training.start import check_can_start, default_gain, starting_members
+from bdgcnn.training.start import check_can_start, check_systematics, default_gain, starting_members
 from bdgcnn.training.team import Team, find_launch, join_team
 
 
@@ -53,6 +53,7 @@ class TrainingPlan:
     @cached_property
     def stream(self) -> EventStream:
         """The checked training files."""
+        check_systematics(self.config)
         return EventStream.of_config(self.config)
 
     @cached_property

@@ -126,7 +126,7 @@ class Classification:
             # A rank with no event in a batch still takes the step, on one that weighs nothing.
             group = [share if len(share) else order[:1] for share in shares]
             sizes = [len(part) for part in group]
-            sample = self.dataset.sample.take(np.concatenate(group))
+            sample = self.dataset.across_systematics(self.order_seed + index).take(np.concatenate(group))
             if augmented:
                 random = np.random.default_rng([self.order_seed, index, start + 1, team.rank])
                 sample = self._augment(sample, random)

@@ -1,18 +1,22 @@
 """How a training starts: the checks of its config, the members, and their default priors."""
 
 import math
+from itertools import product
 
 import numpy as np
 import torch
 from scipy.optimize import brentq
 
 from bdgcnn.config import Config
+from bdgcnn.config.schema import MAX_DRAWS
 from bdgcnn.data.splits import SPLITS
+from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.io.sources import find_sources
 from bdgcnn.model import Run, load
 from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.inputs import Inputs, batches
-from bdgcnn.model.members import Member, build_network, member_seed
+from bdgcnn.model.members import Member, build_network, by_fold, member_seed
 from bdgcnn.nn import BayesianDGCNN, Clouds
 from bdgcnn.nn.weights import bayesian_layers, prior_vectors, standard_noise
 from bdgcnn.outputs import local_path
@@ -28,6 +32,8 @@ def check_can_start(config: Config) -> Run | None:
     if round(sum(getattr(config.data.split, name) for name in SPLITS[1:]), 9) == 1:
         raise InputError("data.split: validation, calibration and test must add up to less than 1.")
     check_tensorboard(config)
+    if config.training.folds * config.posterior.members > MAX_DRAWS:
+        raise InputError(f"training.folds times posterior.members must be at most {MAX_DRAWS:,}.")
     spec = config.posterior
     member = Member.untrained(config, torch.device("cpu"))
     member.posterior.check_can_train()
@@ -37,30 +43,51 @@ def check_can_start(config: Config) -> Run | None:
         # A restarted job could otherwise start from its own result.
         raise InputError("posterior.warm_start is the output itself. Choose another output.")
     earlier = load(spec.warm_start, "cpu")
-    if len(earlier.model.members) < spec.members:
+    if earlier.config.training.folds != config.training.folds or earlier.config.training.fold is not None:
+        raise InputError(
+            f"posterior.warm_start: {earlier.folder} must have the same training.folds, and all of them."
+        )
+    if len(earlier.model.of_one_fold) < spec.members:
         # Members that share a start stay alike, which would halve the error bars.
         raise InputError(
-            f"posterior.warm_start: {earlier.folder} has {len(earlier.model.members)} member(s), and each "
-            f"of these {spec.members} needs a start of its own. Give both runs the same posterior.members."
+            f"posterior.warm_start: {earlier.folder} has {len(earlier.model.of_one_fold)} member(s), and "
+            f"each of these {spec.members} needs a start of its own. Give both runs the same "
+            "posterior.members."
         )
-    for theirs in earlier.model.members[: spec.members]:
+    for theirs in earlier.model.of_one_fold[: spec.members]:
         _start_from(theirs, member)
     return earlier
+
+
+def check_systematics(config: Config) -> None:
+    """Raise InputError now, and not only in the fit, for a systematic of `config` that cannot be read."""
+    if config.systematics:
+        EventStream(
+            find_sources(config.data.files)[:1], config, labelled=True, shifts=config.systematics
+        ).check()
+    for shift in config.systematics.values():
+        for _, groups in shift.files or ():
+            EventStream(find_sources(groups or ()), config, labelled=True).check()
 
 
 def starting_members(config: Config, device: torch.device, earlier: Run | None) -> dict[int, Member]:
     """The untrained members that `config` asks of this job, on `device`, by their numbers.
 
-    With an `earlier` run, their means start from its members'.
+    The numbers count on through the folds. With an `earlier` run, the means start from its members'.
     """
-    spec = config.posterior
+    spec, training = config.posterior, config.training
     numbers = [spec.member] if spec.member else range(1, spec.members + 1)
+    folds = range(training.folds) if training.fold is None else [training.fold]
     # A member's config does not say which job trained it, so a joined run equals one trained in one job.
-    whole = config.replace(posterior=spec.replace(member=None))
-    members = {n: Member.untrained(whole.replace(seed=member_seed(config.seed, n)), device) for n in numbers}
-    if earlier:
-        for number, member in members.items():
-            _start_from(earlier.model.members[number - 1], member)
+    whole = config.replace(posterior=spec.replace(member=None), training=training.replace(fold=None))
+    members = {}
+    for fold, number in product(folds, numbers):
+        # Each fold has the same seeds, and so the same bootstraps: a draw then moves all the folds together.
+        own = whole.replace(seed=member_seed(config.seed, number))
+        member = Member.untrained(own, device, fold if training.folds > 1 else None)
+        members[fold * spec.members + number] = member
+        if earlier:
+            _start_from(earlier.model.members[by_fold(earlier.model.members)[fold][number - 1]], member)
     return members
 
 

@@ -71,7 +71,9 @@ class Trainer:
         self.config = member.config
         self.posterior = member.posterior
         bootstrapped = self.config.posterior.bootstrap or self.posterior.trains_on_a_bootstrap
-        self.problem = Classification(member, inputs, dataset, self.team, bootstrapped)
+        self.problem = Classification(
+            member, inputs, dataset.without_fold(member.fold), self.team, bootstrapped
+        )
         self.steps = self.config.training.epochs * self.problem.steps_per_epoch
         self.progress = Progress(torch.zeros(3, device=member.device))
         self.fitting = self.posterior.start_fitting()

@@ -12,7 +12,8 @@ from hypothesis.extra.numpy import arrays
 from toy import read_clouds, snapshot, toy_config, toy_events, write_tree
 
 from bdgcnn import InputError, load_config
-from bdgcnn.config.schema import FileGroup, SplitSection
+from bdgcnn.config.fields import FileGroup
+from bdgcnn.config.schema import SplitSection
 from bdgcnn.data import cache
 from bdgcnn.data.augment import Augmenter
 from bdgcnn.data.scaling import Scaling
@@ -98,7 +99,7 @@ def test_a_job_that_loses_the_race_for_the_cache_leaves_the_winners_alone(tmp_pa
 def test_a_truncated_cache_is_noticed(tmp_path):
     write_tree(tmp_path / "a.root", toy_events(50, 1))
     cached(tmp_path)
-    os.truncate(next(tmp_path.rglob("points.bin")), 40)
+    os.truncate(next(tmp_path.rglob("points_0")), 40)
     with pytest.raises(InputError, match="is damaged"):
         cached(tmp_path)
 

@@ -29,7 +29,9 @@ class Stored:
         self.run = bdgcnn.load(folder / "run", "cpu")
         self.scorer = self.run.scorer()
         file = folder / "events.root"
-        (events,) = self.run.to_predict(given_sources(file), self.scorer, score_fitted=True).read("reading")
+        (events,) = self.run.to_predict(
+            given_sources(file), self.scorer, score_fitted=True, systematics=False
+        ).read("reading")
         self.sample = events.sample
         self.splits = assign_splits(self.sample.rows["event_hash"], self.run.config.data.split)
         (path,) = bdgcnn.predict(self.run, file, output, save_draws=True, score_fitted=True)
@@ -123,6 +125,7 @@ def test_the_arrays_of_format_3_keep_their_names_and_types(run):
         "seen.identities": "uint64",
         "seen.inherited": "uint64",
         "seen.splits": "int8",
+        "seen.folds": "int8",
         "usual.mean": "float64",
         "usual.std": "float64",
     }
@@ -166,6 +169,7 @@ def test_run_json_of_format_3_keeps_its_keys(run):
         "seed",
         "model",
         "posterior",
+        "fold",
         "share",
         "temperature",
         "diagnostics",
@@ -188,6 +192,7 @@ def test_run_json_of_format_3_keeps_its_keys(run):
         "unclaimed_labels",
         "files",
         "knows_dropped_rows",
+        "trains_on_test",
         "warm_start",
         "recalibrated_from",
     }

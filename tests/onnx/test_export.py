@@ -312,8 +312,8 @@ def wrong_temperature(patch):
 
 
 def wrong_weights_in_one_draw(patch):
-    def freeze(run, draws):
-        (stack,) = frozen.freeze(run, draws)
+    def freeze(*arguments):
+        (stack,) = frozen.freeze(*arguments)
         mix = stack.architecture.blocks[1].mix
         stack.weights[mix][3] *= 1.01
         return [stack]

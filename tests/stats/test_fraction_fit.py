@@ -5,7 +5,8 @@ from scipy import optimize, stats
 from bdgcnn.stats.fractions import FractionFit
 from bdgcnn.stats.likelihood import Likelihood
 from bdgcnn.stats.predictions import Predictions, softmax
-from bdgcnn.stats.templates import TIERS, Counts, Simulation, Templates, cells
+from bdgcnn.stats.templates import TIERS, Binning, Counts, Grid, Simulation, Templates, cells
+from bdgcnn.stats.workspace import Histograms
 
 TRUTH, EFFICIENCIES, DRAWS = np.array([0.7, 0.25, 0.05]), np.array([0.9, 0.6, 0.8]), 6
 
@@ -45,11 +46,13 @@ def test_pulls_are_standard_whichever_sample_limits_the_fit(events, simulated, w
         )
         for _ in range(400)
     ]
-    pulls = np.array([(fit.fractions - TRUTH) / fit.errors for fit in fits])
+    pulls = np.array([(fit.fractions.values - TRUTH) / fit.fractions.errors() for fit in fits])
     assert np.abs(pulls.mean(axis=0)).max() < 0.2
     assert pulls.std(axis=0) == pytest.approx(1, abs=0.15)
-    assert np.mean([fit.counted[2] for fit in fits]) > 2 * TRUTH[2]
-    correlation = np.mean([fit.covariance[0, 1] / fit.errors[:2].prod() for fit in fits])
+    assert np.mean([fit.counted[2, 0] / fit.counted.sum() for fit in fits]) > 2 * TRUTH[2]
+    correlation = np.mean(
+        [fit.fractions.covariance[0, 1] / fit.fractions.errors()[:2].prod() for fit in fits]
+    )
     assert correlation == pytest.approx(np.corrcoef(pulls.T)[0, 1], abs=0.08)
 
 
@@ -62,12 +65,17 @@ def test_separate_channels_have_multinomial_errors_however_small_the_simulation(
         )
 
     fit = fit_to(separate([700, 250, 50]), separate([2000] * 3))
-    np.testing.assert_allclose(fit.fractions, TRUTH, atol=1e-9)
-    np.testing.assert_allclose(fit.parts["data"], (np.diag(TRUTH) - np.outer(TRUTH, TRUTH)) / 1000, rtol=1e-6)
-    assert np.abs(fit.parts["simulation"]).max() < 1e-3 * fit.parts["data"].max()
-    assert not fit.parts["posterior"].any()
+    np.testing.assert_allclose(fit.fractions.values, TRUTH, atol=1e-9)
+    np.testing.assert_allclose(
+        fit.fractions.parts["data"], (np.diag(TRUTH) - np.outer(TRUTH, TRUTH)) / 1000, rtol=1e-6
+    )
+    assert np.abs(fit.fractions.parts["simulation"]).max() < 1e-3 * fit.fractions.parts["data"].max()
+    assert not fit.fractions.parts["posterior"].any()
     absent = fit_to(separate([700, 300, 0]), separate([10**5] * 3))
-    assert (absent.fractions[2], absent.errors[2]) == (0, pytest.approx(1 / 1000, rel=0.01))
+    assert (absent.fractions.values[2], absent.fractions.errors()[2]) == (
+        0,
+        pytest.approx(1 / 1000, rel=0.01),
+    )
     assert 1000 * absent.upper_limits[2] == pytest.approx(-np.log(0.05), rel=0.2)
 
 
@@ -76,7 +84,18 @@ def test_with_exact_templates_it_is_the_poisson_maximum(seed):
     random = np.random.default_rng(seed)
     shares = random.dirichlet(np.ones(12), 3).T
     counts = random.poisson(shares @ [900, 300, 10]).astype(float)
-    yields = Likelihood(Templates(shares, 0 * shares, 0 * shares), Counts(counts, counts)).fit(counts)
+    binning = Binning(Grid(1, 12, 1, 1), np.arange(12), np.arange(3), np.arange(3)[:, None])
+    histograms = Histograms(binning, ["a", "b", "c"], [], shares, *np.zeros((2, 0, 12, 3)))
+    yields = (
+        Likelihood(
+            histograms,
+            Templates(shares, 0 * shares, 0 * shares),
+            0 * shares,
+            counts,
+        )
+        .maximum()
+        .yields
+    )
 
     def cost(guess):
         return -stats.poisson.logpmf(counts, shares @ guess).sum()
@@ -96,7 +115,7 @@ def test_a_fraction_at_zero_stays_there_with_a_limit_that_covers():
             for _ in range(150)
         ]
         found, errors, limits = np.transpose(
-            [[fit.fractions[2], fit.errors[2], fit.upper_limits[2]] for fit in fits]
+            [[fit.fractions.values[2], fit.fractions.errors()[2], fit.upper_limits[2]] for fit in fits]
         )
         assert found.min() >= 0 and errors.min() > 0
         assert np.mean(found == 0) == pytest.approx(at_zero, abs=0.15)
@@ -110,7 +129,7 @@ def test_the_posterior_part_is_only_the_disagreement_beyond_chance():
     def share_of_variance(disagreement):
         data = sample(random, random.poisson(5000 * TRUTH), disagreement=disagreement, noise=1.5)
         fit = fit_to(data, sample(random, [2000] * 3, noise=1.5))
-        return np.trace(fit.parts["posterior"]) / np.trace(fit.covariance)
+        return np.trace(fit.fractions.parts["posterior"]) / np.trace(fit.fractions.covariance)
 
     assert np.mean([share_of_variance(0) for _ in range(20)]) < 0.08
     assert share_of_variance(1.5) > 0.6
@@ -123,7 +142,7 @@ def test_the_goodness_of_fit_is_uniform_when_the_simulation_is_right(events, mon
     fits = [
         fit_to(sample(random, random.poisson(events * TRUTH)), sample(random, [600] * 3)) for _ in range(60)
     ]
-    assert stats.kstest([fit.likelihood.goodness_of_fit().p_value for fit in fits], "uniform").pvalue > 0.01
+    assert stats.kstest([fit.goodness_of_fit().p_value for fit in fits], "uniform").pvalue > 0.01
 
 
 def test_the_scale_of_the_weights_does_not_matter():
@@ -138,8 +157,7 @@ def test_the_scale_of_the_weights_does_not_matter():
         ),
     )
     plain = fit_to(data, simulation)
-    for name in ("fractions", "covariance", "upper_limits"):
-        np.testing.assert_allclose(getattr(scaled, name), getattr(plain, name), rtol=1e-5)
-    assert scaled.likelihood.goodness_of_fit().p_value == pytest.approx(
-        plain.likelihood.goodness_of_fit().p_value, abs=0.02
-    )
+    np.testing.assert_allclose(scaled.fractions.values, plain.fractions.values, rtol=1e-5)
+    np.testing.assert_allclose(scaled.fractions.covariance, plain.fractions.covariance, rtol=1e-5)
+    np.testing.assert_allclose(scaled.upper_limits, plain.upper_limits, rtol=1e-5)
+    assert scaled.goodness_of_fit().p_value == pytest.approx(plain.goodness_of_fit().p_value, abs=0.02)

@@ -76,9 +76,10 @@ def share_errors(shares: np.ndarray, errors: np.ndarray) -> np.ndarray:
     return np.minimum(errors, np.abs([shares, 1 - shares]))
 
 
-def with_error(value: float, error: float) -> str:
-    """The text "`value` ± `error`", to two digits of the error."""
+def with_error(value: float, *errors: float) -> str:
+    """The text "`value` ± each of `errors`", to two digits of the largest."""
+    error = max(errors)
     if math.isnan(value):
         return "n/a"
     digits = min(6, max(0, 1 - math.floor(math.log10(error)))) if error > 0 else 3
-    return f"{value:.{digits}f} ± {error:.{digits}f}"
+    return " ± ".join(f"{number:.{digits}f}" for number in (value, *errors))
