@@ -1,4 +1,4 @@
-"""Measures what docs/performance.md states. `speed` and `accuracy` need the extra `benchmark`."""
+"""Measures what docs/performance.md states. `speed` and `match` need the extra `benchmark`."""
 
 import argparse
 import importlib
@@ -13,25 +13,26 @@ def main() -> None:
         "what",
         nargs="?",
         default="speed",
-        choices=["speed", "scale", "accuracy", "error-bars", "gold-standard"],
-        help="speed against the peers; time and memory against events; accuracy against training cost; "
+        choices=["speed", "scale", "match", "error-bars", "gold-standard"],
+        help="speed against the peers; time and memory against events; quality against ParticleNet and ParT; "
         "the posterior's width against retraining; each method against NUTS",
     )
-    parser.add_argument("--config", help="default: configs/demo.yaml, or configs/full.yaml for accuracy")
+    parser.add_argument("--config", default=str(REPOSITORY / "configs" / "demo.yaml"))
     parser.add_argument("--set", dest="settings", metavar="KEY=VALUE", action="append", default=[])
     parser.add_argument(
         "--file", default=str(REPOSITORY / "data" / "balanced_1.root"), help="events to score"
     )
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--draws", type=int, help="default: 64 for speed, 4 for scale")
-    parser.add_argument("--epochs", type=int, nargs="*", default=[], help="accuracy: bdgcnn's trainings")
-    parser.add_argument("--peer-epochs", type=int, nargs="*", default=[], help="accuracy: the peer's")
-    parser.add_argument("--samples", nargs="+", help="error-bars: only these")
+    parser.add_argument(
+        "--shared", type=Path, default=REPOSITORY.parent / "shared", help="the public samples"
+    )
+    parser.add_argument("--samples", nargs="+", help="match and error-bars: only these")
+    parser.add_argument("--parts", nargs="+", choices=["peers", "times", "bdgcnn"], help="match: only these")
+    parser.add_argument("--jobs", type=int, default=1, help="match: the peers' trainings to run side by side")
     parser.add_argument("--output", type=Path, help="for all but speed and scale (default: in runs/)")
     arguments = parser.parse_args()
     arguments.output = arguments.output or Path("runs", arguments.what)
-    default = "full.yaml" if arguments.what == "accuracy" else "demo.yaml"
-    arguments.config = arguments.config or str(REPOSITORY / "configs" / default)
     # Only now, since the others time processes of their own, which must not start with torch.
     importlib.import_module(f"benchmarks.{arguments.what.replace('-', '_')}").main(arguments)
 

@@ -13,7 +13,7 @@ def arguments_of(node):
     if isinstance(node, ast.FunctionDef):
         given = (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
         return [argument.arg for argument in given if argument.arg not in ("self", "cls")]
-    if any(ast.unparse(base) == "Section" for base in node.bases):
+    if any(ast.unparse(base) in ("Section", "Sized") for base in node.bases):
         return []  # docs/config.md describes a config's keys
     for part in node.body:
         if isinstance(part, ast.FunctionDef) and part.name == "__init__":

@@ -148,6 +148,8 @@ class NtupleMaker:
             "format_version": NTUPLE_FORMAT,
             **{key: value for key, value in self.scorer.facts.items() if key != "device"},
             "channels": self.scorer.model.channels.names,
+            "targets": list(config.targets),
+            "discriminants": {name: own.model_dump() for name, own in config.discriminants.items()},
             "class_priors": self.scorer.assumed.shares,
             "training_priors": self.scorer.model.class_priors,
             "has_sets": self.scorer.has_sets,

@@ -55,6 +55,7 @@ def _refit(scorer: Scorer, dataset: Dataset, assumption: Assumption) -> Draws:
             posterior=config.posterior.replace(anneal=0),
             training=config.training.replace(
                 epochs=scorer.config.stress.epochs,
+                patience=None,
                 learning_rate=RATE_FACTOR * config.training.learning_rate,
                 label_noise=assumption.label_noise or config.training.label_noise,
             ),

@@ -15,7 +15,7 @@ from bdgcnn.data.splits import repeat_keys
 from bdgcnn.data.streams import EventStream, Findings
 from bdgcnn.errors import InputError
 from bdgcnn.model.scoring import Scorer
-from bdgcnn.reporting.evaluation import estimates
+from bdgcnn.reporting.metrics import estimates
 from bdgcnn.stats.fractions import FractionFit
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.templates import FEWEST_SIMULATED_EVENTS_IN_A_BIN, Counts, Simulation

@@ -14,8 +14,11 @@ from bdgcnn.model import load
 from bdgcnn.model.folder import CHECKPOINT
 from bdgcnn.outputs import check_free, local_path
 from bdgcnn.training.checkpoint import Checkpoint, changed_settings, inputs_of, settings_of
+from bdgcnn.training.dataset import with_found_files
 from bdgcnn.training.finishing import OWNED, checked_run_folder
 from bdgcnn.training.plan import TrainingPlan
+from bdgcnn.training.sizing import sized
+from bdgcnn.training.start import with_sizes_of
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,15 @@ class TrainingJobs:
     def _changes(self, folder: Path, config: Config) -> list[str]:
         """In words, how the run in `folder` differs from the one that `config` would give."""
         run = load(folder, "cpu")
-        changes = changed_settings(settings_of(run.config), settings_of(config))
+        changes = changed_settings(
+            settings_of(run.config),
+            settings_of(
+                sized(
+                    with_sizes_of(self.plan.warm_start, with_found_files(config)),
+                    run.provenance.splits["train"],
+                )
+            ),
+        )
         theirs = [(file.version, file.channel) for file in run.provenance.files]
         if theirs != [(file.known_as.version, file.source.channel) for file in self.plan.stream.files]:
             changes.append("it was trained on other files")

@@ -78,6 +78,8 @@ def prepare(
         overwrite: replace a comparison in `output`.
     """
     loaded = [as_run(run, device) for run in runs]
+    for run in loaded:
+        run.config.check_classifies("compare")
     if len({run.folder.resolve() for run in loaded}) < 2:
         raise InputError("compare needs two or more runs, each given once.")
     first = loaded[0]

@@ -14,7 +14,6 @@ from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
 from bdgcnn.hashing import uniform
 from bdgcnn.model.devices import describe_device, pick_device
-from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import set_priors
 from bdgcnn.model.model import Draws
 from bdgcnn.outputs import OutputFolder, plain_json
@@ -28,6 +27,7 @@ from bdgcnn.stats.widths import FEWEST_TRAININGS, Widths, widths
 from bdgcnn.training.dataset import Dataset, at_most
 from bdgcnn.training.finishing import validation_logits
 from bdgcnn.training.loop import TrainingLoop
+from bdgcnn.training.sizing import sized
 from bdgcnn.training.start import check_can_start, default_gain, starting_members
 
 FILES = ("error_bars.json", *figure_files("widths"))
@@ -85,7 +85,10 @@ class ErrorBarsPlan:
         config, whole = self.stream.config, Dataset.for_training(self.stream)
         parts = [self._part(whole, index) for index in range(self.parts)]
         scored = at_most(np.union1d(whole.calibration, whole.test), MOST_SCORED_EVENTS)
-        draws = np.array([self._train_and_score(part, index, scored) for index, part in enumerate(parts)])
+        events = len(parts[0].train)
+        draws = np.array(
+            [self._train_and_score(part, index, events, scored) for index, part in enumerate(parts)]
+        )
         rows = whole.sample.rows[scored]
         found = widths(draws, rows["channel"], rows["weight"])
         result = ErrorBars(draws, rows, [len(part.train) for part in parts], found)
@@ -114,18 +117,18 @@ class ErrorBarsPlan:
             )
         return part
 
-    def _train_and_score(self, part: Dataset, index: int, scored: np.ndarray) -> np.ndarray:
-        """[draws, events, channels]"""
+    def _train_and_score(self, part: Dataset, index: int, events: int, scored: np.ndarray) -> np.ndarray:
+        """[draws, scored events, channels]. All the parts have the settings for one number of `events`."""
         # A bootstrap from the seed of the parts would give all of a part's events like weights.
         candidates = [(self.stream.config.seed + step) % 2**32 for step in range(self.parts + 1)]
         seeds = [seed for seed in candidates if seed != SEED_OF_PARTS]
-        config = self.stream.config.replace(seed=seeds[index])
+        config = sized(self.stream.config, events).replace(seed=seeds[index])
         device = pick_device(config.training.device)
         where = describe_device(device)
         log.info(
             "Training %d of %d, on %s, with %s events", index + 1, self.parts, where, f"{len(part.train):,}"
         )
-        inputs = Inputs(config, *part.scalings())
+        inputs = part.inputs(config)
         members = starting_members(config, device, None)
         gain = default_gain(inputs, part)
         for member in members.values():
@@ -162,6 +165,7 @@ def prepare(
     if events is not None and events < 1:
         raise InputError(f"--events must be 1 or more, not {events!r}.")
     loaded = load_config(config, settings)
+    loaded.check_classifies("error-bars")
     if loaded.posterior.warm_start:
         raise InputError("posterior.warm_start would tie the trainings together. Set it to null.")
     # The parts take the place of folds.

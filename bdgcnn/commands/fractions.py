@@ -216,6 +216,7 @@ def prepare(
     if expected is not None and not 1 <= expected <= 1e12:
         raise InputError(f"--expected must be a number of events from 1 to 1e12, not {expected!r}.")
     run = as_run(run, device)
+    run.config.check_classifies("fractions")
     edges = [float(edge) for edge in edges]
     config = fit_config(with_settings(run.config, settings), by, edges, constrain)
     free = free_channels(run.channels.names, without)

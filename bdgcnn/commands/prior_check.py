@@ -10,15 +10,14 @@ import numpy as np
 
 from bdgcnn.config.loading import GivenConfig, files_named, load_config
 from bdgcnn.data.streams import EventStream
-from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import build_network, layer_priors, set_priors
-from bdgcnn.nn import BayesianDGCNN
 from bdgcnn.outputs import OutputFolder
 from bdgcnn.progress import log
 from bdgcnn.reporting.page import figure_files, publish
 from bdgcnn.reporting.plots.training import prior_predictions
 from bdgcnn.stats.predictions import softmax
 from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.sizing import sized_aloud
 from bdgcnn.training.start import default_gain, prior_logits, some_clouds
 
 FILES = ("prior_check.json", *figure_files("prior"))
@@ -52,24 +51,24 @@ class PriorCheck:
 
 @dataclass(frozen=True)
 class PriorCheckPlan:
-    """An untrained `network`, to be tried on training events of `stream`. The results go into `folder`."""
+    """The untrained network, to be tried on training events of `stream`. The results go into `folder`."""
 
-    network: BayesianDGCNN
     stream: EventStream
     folder: OutputFolder
 
     def run(self) -> PriorCheck:
         """Draw the networks, and write what they predict."""
-        config = self.stream.config
         dataset = Dataset.for_training(self.stream)
-        inputs = Inputs(config, *dataset.scalings())
+        config = sized_aloud(self.stream.config, len(dataset.train))
+        inputs = dataset.inputs(config)
+        network = build_network(config, config.seed)
         log.info("Drawing networks on cpu")
         gain = default_gain(inputs, dataset)
-        set_priors(self.network, config, gain)
-        logits = prior_logits(self.network, some_clouds(inputs, dataset, EVENTS), DRAWS, seed=1)
-        result = PriorCheck(gain, logits, layer_priors(self.network))
+        set_priors(network, config, gain)
+        logits = prior_logits(network, some_clouds(inputs, dataset, EVENTS), DRAWS, seed=1)
+        result = PriorCheck(gain, logits[:, :, : len(config.channels)], layer_priors(network))
         content = result.as_json()
-        figure = partial(prior_predictions, logits, config.titles)
+        figure = partial(prior_predictions, result.logits, config.titles)
         publish(self.folder, content, {"prior": figure}, config.report.heading)
         log.info(
             "Default scales are %g/sqrt(inputs). The logits' variance is %.3g, and the largest probability "
@@ -94,7 +93,8 @@ def prepare(
         overwrite: replace results in `output`.
     """
     loaded = load_config(config, settings)
-    network = build_network(loaded, loaded.seed)
+    loaded.check_classifies("prior-check")
+    build_network(loaded, loaded.seed)  # which checks `model.priors`
     stream = EventStream.of_config(loaded)
     folder = OutputFolder.checked(output, FILES, overwrite, [*files_named(config), *stream.locations])
-    return PriorCheckPlan(network, stream, folder)
+    return PriorCheckPlan(stream, folder)

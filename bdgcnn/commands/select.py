@@ -115,6 +115,7 @@ def prepare(
         overwrite: replace the file and the figure if they exist.
     """
     run = as_run(run, device)
+    run.config.check_classifies("select")
     if count not in range(1, MAX_COUNT + 1):
         raise InputError(f"--count must be a whole number from 1 to {MAX_COUNT:,}, not {count!r}.")
     target = output_path(output, ".root")

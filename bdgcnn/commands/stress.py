@@ -128,6 +128,8 @@ def prepare(
         overwrite: replace a study in `output`.
     """
     runs = [as_run(one, device) for one in (run, *also)]
+    for one in runs:
+        one.config.check_classifies("stress")
     declared = with_settings(with_stress_of(runs[0].config, config), settings)
     spec = declared.stress.replace(shifts=declared.systematics | declared.stress.shifts)
     if only not in (None, "shifts", "refits"):

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -38,6 +38,27 @@ class Section(BaseModel):
         """A validated copy with the keys in `changes` set. Defaults that depend on them follow."""
         given = {key: getattr(self, key) for key in self.model_fields_set}
         return self.model_validate(given | changes)
+
+
+class Sized(Section):
+    """A section whose `AUTO` keys are chosen from the sample, if they are left out or are "auto".
+
+    Until then they have the values for a sample of the usual size.
+    """
+
+    AUTO: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if not (key in cls.AUTO and value == "auto")}
+
+    @property
+    def undecided(self) -> list[str]:
+        """The keys that are still to be chosen."""
+        return [key for key in self.AUTO if key not in self.model_fields_set]
 
 
 def _as_list(given: Any) -> Any:

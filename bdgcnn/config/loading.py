@@ -15,7 +15,7 @@ from bdgcnn.outputs import local_path
 
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_BRACKETS = 20
-SET_AFTER_TRAINING = ("conformal", "ood", "stress", "report", "systematics")
+SET_AFTER_TRAINING = ("conformal", "ood", "stress", "report", "systematics", "discriminants")
 
 GivenConfig = Config | Mapping[str, Any] | str | Path
 
@@ -104,7 +104,7 @@ def dump_config(config: Config) -> str:
     yaml = YAML(pure=True)
     yaml.width = 4096  # so that an expression stays on one line
     text = io.StringIO()
-    yaml.dump(config.model_dump(mode="json"), text)
+    yaml.dump(config.as_typed(), text)
     return text.getvalue()
 
 

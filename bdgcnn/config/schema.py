@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from bdgcnn.config.channels import UNCLAIMED_NAME, Channels
+from bdgcnn.config.extras import DiscriminantSection, PairsSection, Target
 from bdgcnn.config.fields import (
     BranchName,
     ChannelName,
@@ -22,6 +23,7 @@ from bdgcnn.config.fields import (
     Section,
     Seed,
     Several,
+    Sized,
     Table,
 )
 from bdgcnn.config.shifts import ShiftSection
@@ -35,6 +37,9 @@ MAX_DRAWS = 1024
 MAX_DEFINITIONS = 1000
 MAX_SYSTEMATICS = 100
 MAX_FOLDS = 32
+MAX_TARGETS = 16
+#: The one channel of a pure regression, which has every event.
+NO_CHANNELS: dict[str, tuple[int, ...]] = {"all": ()}
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 
 Width = Annotated[Count, Field(le=4096)]
@@ -81,6 +86,7 @@ class PointsSection(Section):
     define: Table[dict[str, Formula]] = Field(default={}, max_length=MAX_DEFINITIONS)
     coordinates: OneOrMore[Formula]
     features: OneOrMore[Formula]
+    pairs: PairsSection = PairsSection()
     cut: Formula | None = None
     index: BranchName | None = None
     sort_by: Formula | None = None
@@ -97,8 +103,13 @@ class PointsSection(Section):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The expressions that are worked out for each point: the coordinates, then the features."""
-        return (*self.coordinates, *self.features)
+        """The expressions that are worked out for each point: coordinates, features, then those of pairs."""
+        return (*self.coordinates, *self.features, *self.pairs.ends.values())
+
+    @property
+    def feature_columns(self) -> slice:
+        """Where the features are among the `columns`."""
+        return slice(len(self.coordinates), len(self.coordinates) + len(self.features))
 
 
 class PriorSection(Section):
@@ -108,9 +119,10 @@ class PriorSection(Section):
     scale: Positive | Literal["auto", "fan_in", "learned"] | None = None
 
 
-class ModelSection(Section):
+class ModelSection(Sized):
     """`model`: the network's layers and their priors."""
 
+    AUTO = ("widths", "fused_width", "head")
     widths: OneOrMore[Width] = (32, 32, 32, 32)
     k: Annotated[Count, Field(le=1024)] = 8
     graph_features: Annotated[Integer, Field(ge=0, le=4096)] = 8
@@ -206,11 +218,13 @@ class AugmentSection(Section):
     drop_points: Annotated[Number, Field(ge=0, lt=1)] = 0.0
 
 
-class TrainingSection(Section):
+class TrainingSection(Sized):
     """`training`: how long, how fast and on which device each member is trained."""
 
+    AUTO = ("epochs", "batch_size", "patience")
     epochs: Count = 30
     batch_size: Count = 128
+    patience: Count | None = None
     learning_rate: Positive = 0.01
     keep: Literal["latest", "best"] = "latest"
     label_noise: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
@@ -240,6 +254,7 @@ class ConformalSection(Section):
     """`conformal`: how the set of plausible channels is chosen for each event."""
 
     alpha: Fraction = 0.05
+    channel_alpha: Table[dict[ChannelName, Fraction]] = {}
     score: Literal["probability", "aps", "raps"] = "probability"
     raps: RapsSection = RapsSection()
     coverage: Literal["channel", "marginal"] = "channel"
@@ -250,6 +265,8 @@ class ConformalSection(Section):
     def _has_bins(self) -> Self:
         if bool(self.observer) != bool(self.edges):
             raise ValueError("observer and edges go together, as in {observer: energy, edges: [20, 35]}.")
+        if self.channel_alpha and self.coverage == "marginal":
+            raise ValueError("channel_alpha needs coverage: channel.")
         if list(self.edges) != sorted(set(self.edges)):
             raise ValueError("edges must rise.")
         return self
@@ -294,9 +311,11 @@ class Config(Section):
     output: Location
     seed: Seed = 1
     data: DataSection
-    channels: Annotated[dict[ChannelName, Several[Integer]], Field(min_length=2)]
+    channels: dict[ChannelName, Several[Integer]]
     points: PointsSection
     event_features: Several[Formula] = ()
+    targets: Table[dict[ChannelName, Target]] = Field(default={}, max_length=MAX_TARGETS)
+    discriminants: Table[dict[ChannelName, DiscriminantSection]] = {}
     systematics: Table[dict[ChannelName, ShiftSection]] = Field(default={}, max_length=MAX_SYSTEMATICS)
     model: ModelSection = ModelSection()
     posterior: PosteriorSection = PosteriorSection()
@@ -305,6 +324,64 @@ class Config(Section):
     ood: OodSection = OodSection()
     stress: StressSection = StressSection()
     report: ReportSection = ReportSection()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _regression_needs_no_channels(cls, given: Any) -> Any:
+        is_pure = isinstance(given, dict) and given.get("targets") and not given.get("channels")
+        return given | {"channels": NO_CHANNELS} if is_pure else given
+
+    @property
+    def classifies(self) -> bool:
+        """Whether it has channels, and is not a pure regression."""
+        return len(self.channels) > 1
+
+    def check_classifies(self, command: str) -> None:
+        """Raise InputError if this is a pure regression, which that `command` has no use for."""
+        if not self.classifies:
+            raise InputError(f"{command} is about channels, and this config has only targets.")
+
+    @model_validator(mode="after")
+    def _has_something_to_predict(self) -> Self:
+        if not (self.classifies or (self.targets and self.channels == NO_CHANNELS)):
+            raise ValueError("channels: give at least 2, or only targets.")
+        if not self.classifies and self.data.label:
+            raise ValueError("data.label needs channels. For a pure regression, leave it out.")
+        names = [
+            f"{name}{suffix}"
+            for name in self.targets
+            for suffix in ("", "_std", "_std_epistemic", "_low", "_high", "_draws")
+        ]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"targets: two would write bdgcnn_target_{max(names, key=names.count)}. Rename one."
+            )
+        for name, spec in self.discriminants.items():
+            if set(spec.signal) >= set(self.channels):
+                raise ValueError(f"discriminants.{name} has no background.")
+        return self
+
+    @property
+    def references(self) -> list[str]:
+        """For each target, the expression that it is regressed as a ratio to."""
+        return [target.ratio_to or "1" for target in self.targets.values()]
+
+    @property
+    def event_inputs(self) -> tuple[str, ...]:
+        """The expressions that scoring needs for each event: its features, and what targets are ratios to."""
+        return (*self.event_features, *(own.ratio_to for own in self.targets.values() if own.ratio_to))
+
+    @property
+    def groups(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each discriminant, masks [channels] of its signal and of its background."""
+        groups = {}
+        for name, spec in self.discriminants.items():
+            signal = np.isin(list(self.channels), spec.signal)
+            groups[name] = (
+                signal,
+                np.isin(list(self.channels), spec.background) if spec.background else ~signal,
+            )
+        return groups
 
     @field_validator("channels", mode="before")
     @classmethod
@@ -317,6 +394,13 @@ class Config(Section):
     def channel_order(self) -> Channels:
         """The channels, in the order that every array has them."""
         return Channels.from_mapping(self.channels)
+
+    def as_typed(self) -> dict[str, Any]:
+        """Every key with its value, and "auto" for those that the sample is still to decide."""
+        typed = self.model_dump(mode="json")
+        for name, section in (("model", self.model), ("training", self.training)):
+            typed[name] |= dict.fromkeys(section.undecided, "auto")
+        return typed
 
     def with_data(self, **changes: Any) -> Self:
         """A copy in which the keys of `data` that are named in `changes` are set."""
@@ -395,6 +479,11 @@ class Config(Section):
         named = {
             "data.files": of_files,
             "a shift's files": [group.channel for group in groups if group.channel],
+            "targets": [name for target in self.targets.values() for name in target.channels],
+            "discriminants": [
+                name for own in self.discriminants.values() for name in (*own.signal, *own.background)
+            ],
+            "conformal.channel_alpha": list(self.conformal.channel_alpha),
             "report.titles": list(self.report.titles),
         }
         known = ", ".join(self.channels)

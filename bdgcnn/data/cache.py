@@ -76,7 +76,7 @@ def _versions(stream: EventStream) -> range:
 
 def _key(stream: EventStream) -> str:
     """A hash of everything that the content depends on, including the code that makes it."""
-    definition = stream.config.model_dump(include={"data", "channels", "points", "event_features"})
+    definition = stream.config.model_dump(include={"data", "channels", "points", "event_features", "targets"})
     for key in ("files", "split", "cache"):
         del definition["data"][key]
     definition["folds"] = stream.config.training.folds

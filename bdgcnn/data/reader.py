@@ -71,13 +71,13 @@ class Reader:
         self.labelled = labelled
         data, points = config.data, config.points
         label = None if labelled and tree.source.channel else data.label
-        if labelled and not label and not tree.source.channel:
+        if labelled and config.classifies and not label and not tree.source.channel:
             raise InputError(
                 f"{tree.source} has no label. Set data.label, or list the file in data.files as "
                 "{files: [...], channel: NAME}."
             )
         of_points = [*points.columns, points.sort_by, points.cut]
-        inputs = [*of_points, *config.event_features]
+        inputs = [*of_points, *config.event_features, *config.references]
         self._input_names = sorted(self._names(inputs), key=str)
         self._extras = [text for text in (label, *data.observers) if text and self._wanted(text)]
         self._ids = [name for name in data.event_id if labelled or name in tree]
@@ -89,9 +89,15 @@ class Reader:
         self.lacking = [
             text for text in (label, *data.observers, *other_weights) if text and not self._wanted(text)
         ]
+        # Even a labelled file can lack a target, as one of backgrounds does.
+        targets = [target.value for target in config.targets.values()]
+        self._targets = [text for text in targets if labelled and self._has_branches_of(text)]
+        self.lacking += [text for text in targets if labelled and text not in self._targets]
         other_weights = [text for text in other_weights if text not in self.lacking]
         self._texts = [
-            text for text in (*inputs, data.cut, self.weight, *other_weights, *self._extras) if text
+            text
+            for text in (*inputs, data.cut, self.weight, *other_weights, *self._extras, *self._targets)
+            if text
         ]
         binned = config.conformal.observer
         if binned and binned not in self._extras:
@@ -126,7 +132,10 @@ class Reader:
 
     def _wanted(self, text: str) -> bool:
         """Whether to read an expression that an unlabelled tree may lack."""
-        return self.labelled or all(name in self.tree for name, _ in self._names([text]))
+        return self.labelled or self._has_branches_of(text)
+
+    def _has_branches_of(self, text: str) -> bool:
+        return all(name in self.tree for name, _ in self._names([text]))
 
     def _check_branches(self, names: list[Name]) -> None:
         for text in (*self._texts, *self.config.points.define.values()):
@@ -170,6 +179,7 @@ class Reader:
             table = Table(self.layout, arrays, first_entry)
             sample, scope = self._preprocess(table)
             unclaimed = self._add_channels(sample, table, scope)
+            self._add_targets(sample.rows, scope)
             self._add_hashes(sample.rows, table)
             copies = {} if self.labelled else self._copies(table, scope)
         tally = Tally.of(sample.rows["status"], unclaimed if self.labelled else np.zeros(0))
@@ -192,7 +202,7 @@ class Reader:
                 for shifted in of_inputs:
                     shifted.apply(table)
                 sample, _ = self._preprocess(table)
-                for field in ("source", "channel", "weight", "content_hash", "event_hash", "fold"):
+                for field in ("source", "channel", "targets", "weight", "content_hash", "event_hash", "fold"):
                     sample.rows[field] = stored.rows[field]
             for shifted in shifts:
                 if shifted.shift.weight:
@@ -243,6 +253,8 @@ class Reader:
         rows["slot"] = ranges(np.zeros_like(table.rows_per_entry), table.rows_per_entry)
         for column, text in enumerate(self.config.event_features):
             rows["event_features"][:, column] = scope.per_row(text, "event_features")
+        for column, text in enumerate(self.config.references):
+            rows["references"][:, column] = scope.per_row(text, "a target's ratio_to")
         columns = np.empty((sizes.sum(), len(spec.columns)), np.float32)
         for column, text in enumerate(spec.columns):
             columns[:, column] = scope.per_point(text)
@@ -254,6 +266,7 @@ class Reader:
         with np.errstate(invalid="ignore"):
             total = Groups(sizes).sum(columns.sum(axis=1, dtype=np.float64) + 0 * priority)
         finite = np.isfinite(total) & np.isfinite(rows["event_features"]).all(axis=1)
+        finite &= (np.isfinite(rows["references"]) & (rows["references"] != 0)).all(axis=1)
         status[(status == 0) & (~finite | undecided | np.isnan(passes))] = NON_FINITE
         kept = np.where(status == 0, np.minimum(sizes, spec.max or sizes), 0)
         status[(status == 0) & (kept < sizes)] = CAPPED
@@ -289,6 +302,15 @@ class Reader:
             labels = self._extra(str(label), "data.label", table, scope)
             sample.rows["channel"] = channels.positions(labels)
         return labels[sample.is_scored & (sample.rows["channel"] == UNCLAIMED)]
+
+    def _add_targets(self, rows: np.ndarray, scope: Scope) -> None:
+        names = list(self.config.channels)
+        for column, (name, target) in enumerate(self.config.targets.items()):
+            values = np.float32(
+                scope.per_row(target.value, f"targets.{name}") if target.value in self._targets else np.nan
+            )
+            is_wanted = np.isin(rows["channel"], [names.index(own) for own in target.channels or names])
+            rows["targets"][:, column] = np.where(is_wanted & np.isfinite(values), values, np.nan)
 
     def _add_weights_and_observers(self, rows: np.ndarray, table: Table, scope: Scope) -> None:
         rows["weight"] = scope.per_row(self.weight or "1", "data.weight")

@@ -37,6 +37,8 @@ def row_type(config: Config) -> np.dtype:
             ("channel", np.int32),
             ("fold", np.int32),  # whose networks score the row
             ("observers", np.float32, (len(config.data.observers),)),
+            ("targets", np.float32, (len(config.targets),)),  # NaN where one is not known
+            ("references", np.float32, (len(config.targets),)),  # what each is regressed as a ratio to
             ("event_features", np.float32, (len(config.event_features),)),
         ]
     )

@@ -1,6 +1,6 @@
 """Robust scaling of the inputs."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -66,6 +66,13 @@ class Scaling:
         spread = spread.clip(np.finfo(np.float32).tiny, np.finfo(np.float32).max)
         return cls(*(part.astype(np.float32) for part in (centre, spread, low, high)))
 
+    @classmethod
+    def fit_finite(cls, values: np.ndarray) -> "Scaling":
+        """As `fit`, with each column of `values` measured where it is finite."""
+        finite = [column[np.isfinite(column)] for column in values.T]
+        fits = [cls.fit(column[:, None] if len(column) else np.zeros((1, 1))) for column in finite]
+        return cls(*np.reshape([astuple(own) for own in fits], (-1, 4)).T.astype(np.float32))
+
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Scale `values[..., columns]` to z = (x − centre) / spread, with far values drawn in.
 
@@ -81,3 +88,7 @@ class Scaling:
 
     def __getitem__(self, columns: slice) -> "Scaling":
         return Scaling(self.centre[columns], self.spread[columns], self.low[columns], self.high[columns])
+
+
+#: For no columns.
+NO_SCALING = Scaling.fit(np.zeros((0, 0)))

@@ -19,12 +19,14 @@ class Outcome(NamedTuple):
 
     Attributes:
         status: [rows], as the ntuple has it.
-        mean: [rows, channels], the probabilities; NaN where a row is not scored.
+        mean, targets: [rows, channels] and [rows, targets], the means over draws; NaN where a row is not
+            scored.
         seen: what the fit of fractions takes.
     """
 
     status: np.ndarray
     mean: np.ndarray
+    targets: np.ndarray
     seen: Seen
 
 
@@ -51,12 +53,15 @@ class ScoredChunk:
     def _outcome(self, sample: Sample, batches: Iterable[Scored], draws: int) -> Outcome:
         cells = np.full((1 + draws, len(sample)), -1, np.int16)
         mean = np.full((len(sample), len(self.scorer.model.channels)), np.nan, np.float32)
+        targets = np.full(sample.rows["targets"].shape, np.nan, np.float32)
         for scored in batches:
+            targets[scored.positions] = scored.regressed.mean
             cells[:, scored.positions] = scored.cells[: 1 + draws]
             mean[scored.positions] = scored.predictions.mean
         return Outcome(
             self.status(sample),
             mean,
+            targets,
             Seen(cells, sample.rows["weight"].copy(), sample.rows["observers"].copy()),
         )
 

@@ -9,7 +9,7 @@ from bdgcnn.data.streams import Events
 from bdgcnn.io.ntuple import Columns
 from bdgcnn.model.chunks import ScoredChunk
 from bdgcnn.model.scoring import Scored
-from bdgcnn.stats.ranks import in_set
+from bdgcnn.stats.taggers import discriminant
 
 
 def ntuple_columns(chunk: ScoredChunk, save_draws: bool, systematics: bool) -> Columns:
@@ -40,35 +40,61 @@ def ntuple_columns(chunk: ScoredChunk, save_draws: bool, systematics: bool) -> C
 
 
 def _under_systematics(chunk: ScoredChunk) -> dict[str, np.ndarray]:
+    config = chunk.scorer.config
     columns = {}
-    for name, shift in chunk.scorer.config.systematics.items():
+    for name, shift in config.systematics.items():
         for side, nuisance in () if shift.files else (("up", 1), ("down", -1)):
             outcome = chunk.at((name, nuisance))
             columns[f"bdgcnn_status__{name}_{side}"] = outcome.status
-            for channel, values in zip(chunk.scorer.model.channels.names, outcome.mean.T, strict=True):
-                columns[f"bdgcnn_prob_{channel}__{name}_{side}"] = values.copy()
+            for kind, names, table in (
+                ("prob", config.channels if config.classifies else (), outcome.mean),
+                ("target", config.targets, outcome.targets),
+            ):
+                columns |= {
+                    f"bdgcnn_{kind}_{own}__{name}_{side}": table[:, at].copy() for at, own in enumerate(names)
+                }
     return columns
 
 
 def _results(scored: Scored, save_draws: bool) -> Iterator[tuple[str, np.ndarray, float]]:
     """Each column's name, its values, and what it holds for a row that is not scored."""
+    scorer = scored.scorer
+    if scorer.config.classifies:
+        yield from _of_channels(scored, save_draws)
+    if scorer.model.reference:
+        yield "bdgcnn_ood_score", scored.ood_scores, np.nan
+        yield "bdgcnn_ood_pvalue", scored.ood_pvalues, np.nan
+    for at, name in enumerate(scorer.config.targets):
+        for suffix, table in target_tables(scored).items():
+            yield f"bdgcnn_target_{name}{suffix}", table[:, at], np.nan
+        if save_draws:
+            yield f"bdgcnn_draws_target__{name}", scored.regressed.means[:, :, at].T, np.nan
+
+
+def target_tables(scored: Scored) -> dict[str, np.ndarray]:
+    """[rows, targets] of the `scored` rows for each kind of a target's column, by the suffix of its name."""
+    records = scored.targets
+    tables = {"": records["mean"], "_std": records["error"], "_std_epistemic": scored.regressed.epistemic}
+    return tables | ({"_low": records["low"], "_high": records["high"]} if scored.scorer.has_sets else {})
+
+
+def _of_channels(scored: Scored, save_draws: bool) -> Iterator[tuple[str, np.ndarray, float]]:
     scorer, predictions = scored.scorer, scored.predictions
     by_channel = [("prob", predictions.mean, np.nan), ("std", predictions.std, np.nan)]
     yield "bdgcnn_pred", predictions.mean.argmax(axis=1).astype(np.int32), -1
     yield "bdgcnn_entropy", predictions.entropy, np.nan
     yield "bdgcnn_mutual_info", predictions.mutual_information, np.nan
     if scorer.has_sets:
-        sets = in_set(scored.pvalues, scorer.alpha)
+        sets = scorer.conformal.sets(scored.pvalues, scorer.alpha)
         by_channel += [("pvalue", scored.pvalues, np.nan), ("inset", sets, False)]
         yield "bdgcnn_set_size", sets.sum(axis=1, dtype=np.int32), 0
-    if scorer.model.reference:
-        yield "bdgcnn_ood_score", scored.ood_scores, np.nan
-        yield "bdgcnn_ood_pvalue", scored.ood_pvalues, np.nan
     if save_draws:
         by_channel.append(("draws", predictions.draws, np.nan))
     for kind, table, unscored in by_channel:
         for name, values in zip(scorer.model.channels.names, table.T, strict=True):
             yield f"bdgcnn_{kind}_{name}", values, unscored
+    for name, masks in scorer.config.groups.items():
+        yield f"bdgcnn_discriminant_{name}", discriminant(predictions.mean, *masks), np.nan
 
 
 def _one_list_an_entry(column: np.ndarray, events: Events) -> ak.Array:

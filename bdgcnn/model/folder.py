@@ -36,10 +36,26 @@ CHECKPOINT = "checkpoint.pt"
 _MEMBER_KEYS = ("seed", "model", "posterior")
 # The stored arrays, by group. These names are part of the format.
 _ARRAYS = {
-    "calibration": ("probabilities", "channels", "weights", "observers", "content_hashes", "distances"),
+    "calibration": (
+        "probabilities",
+        "channels",
+        "weights",
+        "observers",
+        "content_hashes",
+        "distances",
+        "targets",
+        "target_means",
+        "target_widths",
+    ),
     "seen": ("identities", "contents", "splits", "folds", "inherited"),
     "usual": ("mean", "std"),
     "distributions": ("edges", "shares"),
+}
+_SCALINGS = {
+    "points": "point_scaling",
+    "events": "event_scaling",
+    "pairs": "pair_scaling",
+    "targets": "target_scaling",
 }
 
 GivenRun = Run | str | Path
@@ -74,7 +90,7 @@ def _stored_events(run: Run) -> dict[str, np.ndarray]:
     for (group, names), part in zip(_ARRAYS.items(), parts, strict=True):
         if part:
             arrays |= {f"{group}.{name}": getattr(part, name) for name in names}
-    return {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+    return {key: np.ascontiguousarray(array) for key, array in arrays.items() if array is not None}
 
 
 def _describe_run(run: Run) -> dict[str, Any]:
@@ -82,17 +98,20 @@ def _describe_run(run: Run) -> dict[str, Any]:
     config = run.config
     inputs = run.model.inputs
     observer = config.binning_observer(run.model.calibration.observers, config.conformal)
-    conformal = Conformal(run.model.calibration, config.conformal, config.posterior.draws, observer)
+    conformal = Conformal(
+        run.model.calibration, config.conformal, config.posterior.draws, observer, names=run.channels.names
+    )
     thresholds = conformal.probability_thresholds(config.conformal.alpha)
     return {
         "format_version": RUN_FORMAT,
         "package_version": __version__,
         "temperature": run.temperature,
+        "width_factors": run.model.width_factors,
         "class_priors": run.class_priors,
         "thresholds": dict(zip(run.channels.names, thresholds, strict=True)),
         "members": [_describe_member(member) for member in run.model.members],
         "sample": run.provenance.as_json(),
-        "scaling": {"points": asdict(inputs.point_scaling), "events": asdict(inputs.event_scaling)},
+        "scaling": {name: asdict(getattr(inputs, field)) for name, field in _SCALINGS.items()},
         "config": config.model_dump(mode="json"),
     }
 
@@ -118,6 +137,7 @@ def _hash(description: dict[str, Any], weights: bytes, events: bytes) -> str:
     if description["format_version"] >= 3:
         deciding += [description["class_priors"], [member["fold"] for member in description["members"]]]
         deciding += [config["posterior"]["draws"], config["conformal"], config["ood"]]
+        deciding += [config["targets"], description["width_factors"]]
         deciding += [config["data"][key] for key in ("cut", "objects", "observers", "event_id", "split")]
     text = json.dumps([deciding, description["temperature"], description["scaling"]])
     return hashlib.sha256(text.encode() + weights + events).hexdigest()
@@ -236,7 +256,7 @@ def load(run: str | Path, device: str = "auto") -> Run:
     origin = str(folder / "run.json")
     config = validate(description["config"], origin)
     members = _load_members(description, weights, history, origin, target)
-    scaling = description["scaling"]
+    scalings = {_SCALINGS[name]: _load_scaling(own) for name, own in description["scaling"].items()}
     arrays = safetensors.numpy.load(events)
     if description["format_version"] == 1:
         arrays = _from_format_1(arrays, config)
@@ -246,7 +266,7 @@ def load(run: str | Path, device: str = "auto") -> Run:
     seen = SeenEvents(**_group(arrays, "seen."))
     embeddings = {int(index): known for index, known in _group(arrays, "reference.").items()}
     model = Model(
-        inputs=Inputs(config, _load_scaling(scaling["points"]), _load_scaling(scaling["events"])),
+        inputs=Inputs(config, **scalings),
         members=tuple(members),
         temperature=description["temperature"],
         class_priors=description["class_priors"],
@@ -255,5 +275,6 @@ def load(run: str | Path, device: str = "auto") -> Run:
         usual=Usual(**_group(arrays, "usual.")) if embeddings else None,
         distributions=Distributions(**distributions) if distributions else None,
         hash=description["model_hash"],
+        width_factors=tuple(description.get("width_factors", ())),
     )
     return Run(folder, model, Provenance.from_json(description["sample"], config.data, seen))

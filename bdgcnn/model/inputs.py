@@ -1,16 +1,22 @@
 """From preprocessed rows to what a network takes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bdgcnn.config import Config
 from bdgcnn.data.sample import Sample
-from bdgcnn.data.scaling import Scaling
-from bdgcnn.nn import Clouds
+from bdgcnn.data.scaling import NO_SCALING, Scaling
+from bdgcnn.model.pairs import joins_two, pair_values, scaled_pairs
+from bdgcnn.nn.architecture import GRID_TOLERANCE
+from bdgcnn.nn.clouds import Clouds, send
+from bdgcnn.nn.graph import knn
+from bdgcnn.stats.regression import LOG_WIDTH_LIMIT, Regressed
 
+CPU = torch.device("cpu")
 POINTS_PER_BATCH = 131_072
 EVENT_DRAWS_PER_BATCH = 16_384
 
@@ -22,27 +28,72 @@ class Inputs:
     Attributes:
         config: names the coordinates, the point features and the event features.
         point_scaling: of the points' columns: the coordinates, then the features.
-        event_scaling: of the event features.
+        event_scaling, pair_scaling: of the event features, and of the edges' features.
+        target_scaling: of each target over its reference.
     """
 
     config: Config
     point_scaling: Scaling
     event_scaling: Scaling
+    pair_scaling: Scaling = NO_SCALING
+    target_scaling: Scaling = NO_SCALING
 
-    def clouds(self, batch: Sample) -> Clouds:
-        """The scaled clouds of a `batch` from `Sample.take`.
+    def clouds(self, batch: Sample, device: torch.device = CPU) -> Clouds:
+        """The scaled clouds of a `batch` from `Sample.take`, on `device`.
 
         Coordinates are not scaled, since they define the distance.
         """
-        axes = len(self.config.points.coordinates)
+        spec = self.config.points
+        features = spec.feature_columns
         sizes = batch.rows["size"]
-        return Clouds(
-            x=torch.from_numpy(self.point_scaling[axes:].apply(batch.points[:, axes:])),
-            pos=torch.from_numpy(batch.points[:, :axes].copy()),
+        clouds = Clouds(
+            x=torch.from_numpy(self.point_scaling[features].apply(batch.points[:, features])),
+            pos=torch.from_numpy(batch.points[:, : features.start].copy()),
             ptr=torch.from_numpy(np.concatenate([[0], np.cumsum(sizes)])),
             event_x=torch.from_numpy(self.event_scaling.apply(batch.rows["event_features"])),
             largest=int(sizes.max()),
+        ).to(device)
+        if not spec.pairs.expressions:
+            return clouds
+        return self.with_pairs(
+            clouds, send(torch.from_numpy(batch.points[:, features.stop :].copy()), device)
         )
+
+    def with_pairs(self, clouds: Clouds, ends: Tensor) -> Clouds:
+        """The `clouds` with their first graph and its edges' features, from the pairs' columns `ends`."""
+        graph = knn(clouds.pos, clouds.ptr, self.config.model.k, GRID_TOLERANCE, clouds.largest)
+        values = pair_values(self.config.points.pairs, ends, graph)
+        return replace(clouds, graph=graph.table, pairs=scaled_pairs(values, graph, self.pair_scaling))
+
+    def pair_values(self, batch: Sample) -> np.ndarray:
+        """[edges, pair features]: those of the first graph of a `batch`, before any scaling."""
+        features = self.config.points.feature_columns
+        points, ptr = (
+            torch.from_numpy(batch.points),
+            torch.from_numpy(np.append(batch.rows["start"], len(batch.points))),
+        )
+        graph = knn(points[:, : features.start], ptr, self.config.model.k, GRID_TOLERANCE)
+        return pair_values(self.config.points.pairs, points[:, features.stop :], graph)[
+            joins_two(graph)
+        ].numpy()
+
+    def scaled_targets(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, targets]: what the network is to predict for those `rows`; NaN where it is not known."""
+        return (
+            rows["targets"] / rows["references"] - self.target_scaling.centre
+        ) / self.target_scaling.spread
+
+    def regressed(self, outputs: np.ndarray, rows: np.ndarray) -> Regressed:
+        """What the `outputs[draws, rows, 2 × targets]` say of those `rows`, in the targets' units."""
+        means, raw = np.split(outputs, 2, axis=2)
+        centre, spread = self.target_scaling.centre, self.target_scaling.spread
+        means = (means * spread + centre) * rows["references"]
+        widths = np.exp(LOG_WIDTH_LIMIT * np.tanh(raw / LOG_WIDTH_LIMIT)) * self.target_units(rows)
+        return Regressed(means.astype(np.float32), widths.astype(np.float32))
+
+    def target_units(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, targets]: what a step of 1 in a scaled target is worth in each of those `rows`."""
+        return self.target_scaling.spread * np.abs(rows["references"])
 
 
 def batches(sample: Sample, chosen: np.ndarray, draws: int) -> Iterator[np.ndarray]:

@@ -21,7 +21,9 @@ def build_network(config: Config, seed: int) -> BayesianDGCNN:
         torch.default_generator.manual_seed(seed)
         network = BayesianDGCNN(
             len(config.points.features),
-            len(config.channels),
+            # After the logits come each target's mean, and then the logarithms of their widths.
+            len(config.channels) + 2 * len(config.targets),
+            pair_features=len(config.points.pairs.expressions),
             event_features=len(config.event_features),
             initial_sigma=config.posterior.initial_sigma,
             **config.model.model_dump(exclude={"prior", "priors", "logit_variance"}),

@@ -21,6 +21,7 @@ from bdgcnn.model.reference import Reference
 from bdgcnn.nn import Clouds
 from bdgcnn.stats.conformal import CalibrationEvents
 from bdgcnn.stats.predictions import Predictions, probabilities
+from bdgcnn.stats.regression import Regressed
 from bdgcnn.stats.unusual import Usual
 
 
@@ -46,12 +47,14 @@ class Outputs(NamedTuple):
     Attributes:
         batch, positions: its rows, and where they are in the sample that it was taken from.
         logits: [draws, rows, channels], in float64.
+        regressed: the targets, before their widths are calibrated.
         embeddings: [rows, width] under a member's first draw, by the member's place within its fold.
     """
 
     batch: Sample
     positions: np.ndarray
     logits: np.ndarray
+    regressed: Regressed
     embeddings: dict[int, Tensor]
 
 
@@ -66,6 +69,7 @@ class Draws:
         self._members = members
         self.parts: dict[int, MemberDraws] = {}
         self._channel_count = len(members[0].config.channels)
+        self._output_count = members[0].network.architecture.classes
         for index, places in draw_places(members, count).items():
             member = members[index]
             distinct = member.config.posterior.distinct_networks(len(places))
@@ -89,37 +93,37 @@ class Draws:
         """
         for positions in batches(sample, chosen, self.count):
             batch = sample.take(positions)
-            logits = np.empty((self.count, len(batch), self._channel_count))
+            logits = np.empty((self.count, len(batch), self._output_count))
             parts = defaultdict(list)
             order = []
             for members, rows in fold_rows(self._members, batch.rows["fold"]):
-                clouds = inputs.clouds(batch if len(rows) == len(batch) else batch.take(rows))
+                clouds = inputs.clouds(
+                    batch if len(rows) == len(batch) else batch.take(rows), self._members[0].device
+                )
                 logits[:, rows], embeddings = self._outputs(clouds, members)
                 for place, embedding in embeddings.items():
                     parts[place].append(embedding)
                 order.append(rows)
             back = np.argsort(np.concatenate(order))
-            yield Outputs(
-                batch, positions, logits, {place: torch.cat(own)[back] for place, own in parts.items()}
-            )
+            joined = {place: torch.cat(own)[back] for place, own in parts.items()}
+            logits, of_targets = np.split(logits, [self._channel_count], axis=2)
+            yield Outputs(batch, positions, logits, inputs.regressed(of_targets, batch.rows), joined)
 
     def _outputs(self, clouds: Clouds, members: list[int]) -> tuple[np.ndarray, dict[int, Tensor]]:
-        """The logits and embeddings of `clouds` under the draws of the members at those positions."""
+        """All the outputs, and the embeddings, of `clouds` under the `members` at those positions."""
         # An embedding ends with the cloud's mean features, since LayerNorm hides how far out those lie.
-        sums = np.add.reduceat(clouds.x.numpy(), clouds.ptr[:-1].numpy(), dtype=np.float64)
-        means = torch.from_numpy(sums) / clouds.sizes.unsqueeze(1)
-        logits = np.empty((self.count, len(clouds), self._channel_count))
+        means = torch.segment_reduce(clouds.x.double(), "mean", offsets=clouds.ptr, unsafe=True)
+        logits = np.empty((self.count, len(clouds), self._output_count))
         embeddings = {}
-        devices = {part.member.device for part in self.parts.values()}
-        placed = {device: clouds.to(device) for device in devices}
         drawn = {place: self.parts[index] for place, index in enumerate(members) if index in self.parts}
         for place, (member, places, weights, trunks) in drawn.items():
             with torch.no_grad(), torch_settings(member.network, member.device):
-                pooled = member.network.embed(placed[member.device], trunks, torch.float64)
+                pooled = member.network.embed(clouds, trunks, torch.float64)
                 own = member.network.classify(pooled.expand(len(weights), -1, -1), weights)
                 hidden = member.network.first_head_layer(pooled[:1], weights[:1])[0]
-                embeddings[place] = torch.cat([hidden, means.to(member.device)], dim=1)
-            logits[places] = own.cpu().numpy() / member.temperature
+                embeddings[place] = torch.cat([hidden, means], dim=1)
+            logits[places] = own.cpu().numpy()
+            logits[places, :, : self._channel_count] /= member.temperature
         if not np.isfinite(logits).all():
             raise Diverged("The network's output is not finite: its training diverged.")
         return logits, embeddings
@@ -133,6 +137,7 @@ class Model:
         inputs: its config, and how it scales the inputs.
         members: the independently trained networks, each with its posterior, of which it is a mixture.
         temperature: divides every draw's logits.
+        width_factors: [targets], which multiply every draw's widths.
         class_priors: the mix that the probabilities assume: each channel's share of the training's event
             weights.
         calibration: the events that give the p-values.
@@ -151,6 +156,7 @@ class Model:
     usual: Usual | None
     distributions: Distributions | None
     hash: str
+    width_factors: tuple[float, ...] = ()
 
     @property
     def config(self) -> Config:

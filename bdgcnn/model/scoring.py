@@ -25,6 +25,8 @@ from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.predictions import Predictions
 from bdgcnn.stats.ranks import Ranks
+from bdgcnn.stats.regression import Intervals, Regressed
+from bdgcnn.stats.resolution import RECORD
 from bdgcnn.stats.templates import cells
 from bdgcnn.version import __version__
 
@@ -83,8 +85,22 @@ class Scorer:
         self._has_scored = False
         observer = model.config.binning_observer(model.calibration.observers, config.conformal)
         self.conformal = Conformal(
-            model.calibration, config.conformal, self.draws, observer, self.mix, self.factors, self._passing
+            model.calibration,
+            config.conformal,
+            self.draws,
+            observer,
+            self.mix,
+            self.factors,
+            self._passing,
+            model.channels.names,
         )
+        known, kept = model.calibration, self._passing
+        self.intervals = None
+        if known.targets is not None and known.target_means is not None and known.target_widths is not None:
+            regressed = Regressed(known.target_means[:, kept], known.target_widths[:, kept])
+            self.intervals = Intervals(
+                regressed, known.targets[kept], known.weights_for(self.mix)[kept], self.draws
+            )
         self.warnings = list(warnings)
         if self.has_sets:
             self.warnings += self._warnings_about_sets()
@@ -96,12 +112,18 @@ class Scorer:
         names = self.model.channels.names
         spec = self.config.conformal
         edges = [-math.inf, *spec.edges, math.inf]
+        for name, reach in zip(
+            self.config.targets, self.intervals.reaches(self.alpha) if self.intervals else (), strict=True
+        ):
+            if np.isinf(reach):
+                yield f"The intervals of {name} are infinite: too few calibration events have it."
         for index, channel in np.argwhere(self.conformal.never_ruled_out(self.alpha)):
+            alpha = self.conformal.alphas(self.alpha)[channel]
             in_bin = f" for {edges[index]:g} <= {spec.observer} < {edges[index + 1]:g}"
             yield (
                 f"The channel {names[channel]} is in every set{in_bin if spec.observer else ''}: it has "
                 f"{self.conformal.groups[index][channel].count:.3g} effective calibration events, and "
-                f"alpha = {self.alpha:g} needs {math.ceil(1 / self.alpha - 1)}."
+                f"alpha = {alpha:g} needs {math.ceil(1 / alpha - 1)}."
             )
         unseen = ~np.isin(np.arange(len(names)), self.model.calibration.channels[self._passing])
         for channel in np.flatnonzero(unseen & (self.mix is None or self.mix > 0)):
@@ -134,7 +156,9 @@ class Scorer:
 
     def scoreboard(self, observers: int = 0) -> Scoreboard:
         """An empty scoreboard for these predictions, binned in the first `observers` observers."""
-        return Scoreboard(self.conformal, self.alpha, self.draws, observers, self.has_sets)
+        return Scoreboard(
+            self.conformal, self.alpha, self.draws, observers, self.has_sets, len(self.config.targets)
+        )
 
     def score_all(self, stream: EventStream, description: str, findings: Findings) -> Iterator["Scored"]:
         """Score the chosen rows of `stream` in order, batch by batch.
@@ -151,7 +175,14 @@ class Scorer:
             log.info("Scoring on %s with %d core(s), in %s", device, granted_cores(), SCORING_PRECISION)
             self._has_scored = True
         for outputs, predictions in self.model.predict(sample, chosen, self.networks):
-            yield Scored(self, outputs.batch, outputs.positions, predictions, outputs.embeddings)
+            yield Scored(
+                self,
+                outputs.batch,
+                outputs.positions,
+                predictions,
+                outputs.regressed.scaled(np.array(self.model.width_factors)),
+                outputs.embeddings,
+            )
 
     def nothing(self, sample: Sample) -> "Scored":
         """A batch with none of the rows of `sample`, from which each result's type and shape can be read."""
@@ -162,7 +193,14 @@ class Scorer:
         }
         draws = np.zeros((self.draws, 0, len(self.model.channels)), np.float32)
         none = np.zeros(0, int)
-        return Scored(self, sample.take(none), none, Predictions(draws), embeddings)
+        return Scored(
+            self,
+            sample.take(none),
+            none,
+            Predictions(draws),
+            Regressed(*np.zeros((2, self.draws, 0, len(self.config.targets)), np.float32)),
+            embeddings,
+        )
 
     @cached_property
     def calibrated_members(self) -> list[int]:
@@ -205,6 +243,7 @@ class Scored:
         scorer: what scored it.
         batch, positions: its rows, and where they are in the sample that it was taken from.
         at_training_mix: the probabilities [draws, rows, channels], before `--priors` reweights them.
+        regressed: the targets.
         embeddings: as `Outputs` has them.
     """
 
@@ -212,6 +251,7 @@ class Scored:
     batch: Sample
     positions: np.ndarray
     at_training_mix: Predictions
+    regressed: Regressed
     embeddings: dict[int, Tensor]
 
     @cached_property
@@ -234,7 +274,21 @@ class Scored:
         """Record the `chosen` events on `board`. Each must be in a channel."""
         observer = None if self._observer is None else self._observer[chosen]
         predictions = Predictions(self.predictions.draws[:, chosen])
-        board.add(predictions, self.pvalues[chosen], self.batch.rows[chosen], observer)
+        board.add(predictions, self.pvalues[chosen], self.batch.rows[chosen], observer, self.targets[chosen])
+
+    @cached_property
+    def targets(self) -> np.ndarray:
+        """[rows, targets]: a `RECORD` of each. Its interval is NaN if there are no conformal sets."""
+        scorer = self.scorer
+        records = np.full(self.regressed.mean.shape, np.nan, RECORD)
+        records["truth"], records["mean"], records["error"] = (
+            self.batch.rows["targets"],
+            self.regressed.mean,
+            self.regressed.total,
+        )
+        if scorer.intervals and scorer.has_sets:
+            records["low"], records["high"] = scorer.intervals.ends(self.regressed, scorer.alpha)
+        return records
 
     @cached_property
     def ood_scores(self) -> np.ndarray:

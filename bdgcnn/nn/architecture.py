@@ -30,8 +30,9 @@ class Block(NamedTuple):
         inputs: features of each point on the way in.
         width: features of each point on the way out. The x in the sum is cut, or padded with zeros, to this.
         graph_features: it builds a graph in this many of its input's features; 0 keeps the graph before.
-        edge: the layers of the EdgeConv's MLP. The first takes [xᵢ, xⱼ − xᵢ].
+        edge: the layers of the EdgeConv's MLP. The first takes [xᵢ, xⱼ − xᵢ] and the edge's own features.
         mix: the linear layer after the ReLU.
+        pair_features: features of each edge.
     """
 
     inputs: int
@@ -39,6 +40,7 @@ class Block(NamedTuple):
     graph_features: int
     edge: tuple[Layer, ...]
     mix: Layer
+    pair_features: int
 
 
 class WeightLayout:
@@ -69,7 +71,7 @@ class Architecture:
 
     Attributes:
         in_features: features of each point.
-        classes: logits of each cloud.
+        classes: outputs of each cloud: its logits, and whatever else is predicted.
         event_features: features of the whole cloud, which only the head sees.
         widths: features of each point after each block.
         k: neighbours of each point, itself included.
@@ -78,6 +80,7 @@ class Architecture:
         aggregation: "max" or "mean", over a point's neighbours.
         fused_width: features of each point after the fusing layer, and so of each cloud after pooling.
         head_widths: the widths of the head's hidden layers.
+        pair_features: features of each edge of the first graph, which only the first block sees.
     """
 
     in_features: int
@@ -90,6 +93,7 @@ class Architecture:
     aggregation: str
     fused_width: int
     head_widths: tuple[int, ...]
+    pair_features: int = 0
 
     def __post_init__(self) -> None:
         sizes = (self.in_features, self.classes, self.k, self.edge_layers, self.fused_width, *self.widths)
@@ -103,10 +107,13 @@ class Architecture:
         """One block for each of `widths`. The first takes its graph from the points' coordinates."""
         blocks = []
         for number, (inputs, width) in enumerate(pairwise([self.in_features, *self.widths]), 1):
-            first = Layer(f"edge{number}", 2 * inputs, width)
+            pairs = self.pair_features if number == 1 else 0
+            first = Layer(f"edge{number}", 2 * inputs + pairs, width)
             later = [Layer(f"edge{number}_{at}", width, width) for at in range(2, self.edge_layers + 1)]
             axes = 0 if number == 1 else min(self.graph_features, inputs)
-            blocks.append(Block(inputs, width, axes, (first, *later), Layer(f"mix{number}", width, width)))
+            blocks.append(
+                Block(inputs, width, axes, (first, *later), Layer(f"mix{number}", width, width), pairs)
+            )
         return blocks
 
     @property
@@ -135,6 +142,27 @@ class Architecture:
     def start_of(self, layer: Layer) -> int:
         """The position of the first weight of `layer` in the weight vector."""
         return self.layout.starts[self.layers.index(layer)]
+
+    @cached_property
+    def table(self) -> tuple[tuple[int, ...], ...]:
+        """The trunk in numbers, for compiled kernels: a row for each block, and a last for the fusing layer.
+
+        A row has the widths in and out, where the edge layer and the mixing layer start in the weight vector,
+        the block's first column in the fusing layer's input, its `graph_features` and its `pair_features`.
+        """
+        rows = [
+            (
+                own.inputs,
+                own.width,
+                self.start_of(own.edge[0]),
+                self.start_of(own.mix),
+                column,
+                own.graph_features,
+                own.pair_features,
+            )
+            for own, column in zip(self.blocks, accumulate(self.widths, initial=0), strict=False)
+        ]
+        return (*rows, (self.fuse.inputs, self.fuse.outputs, self.start_of(self.fuse), 0, 0, 0, 0))
 
     @cached_property
     def trunk_size(self) -> int:

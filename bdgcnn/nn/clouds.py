@@ -1,11 +1,12 @@
 """Point clouds, packed one after another without padding."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,8 @@ class Clouds:
         ptr: [clouds + 1], int64: where each cloud starts, and the last one ends.
         event_x: [clouds, event features]; may have no columns.
         largest: the most points in one cloud. Kept on the host so that a GPU is never waited for.
+        graph, pairs: for a network with pair features: the first graph's table [points, k] as `knn` gives it,
+            and the features [points, k, pair features] of its edges.
     """
 
     x: Tensor
@@ -27,6 +30,8 @@ class Clouds:
     ptr: Tensor
     event_x: Tensor
     largest: int
+    graph: Tensor | None = None
+    pairs: Tensor | None = None
 
     @classmethod
     def from_pyg(cls, data: Any) -> "Clouds":
@@ -57,21 +62,33 @@ class Clouds:
     def to(self, device: torch.device) -> "Clouds":
         """The same clouds on `device`."""
         x, pos, ptr, event_x = (send(part, device) for part in (self.x, self.pos, self.ptr, self.event_x))
-        return Clouds(x, pos, ptr, event_x, self.largest)
+        graph, pairs = (None if part is None else send(part, device) for part in (self.graph, self.pairs))
+        return Clouds(x, pos, ptr, event_x, self.largest, graph, pairs)
 
-    def split(self, counts: list[int]) -> Iterator["Clouds"]:
-        """Cut the batch into consecutive ones, with `counts[i]` clouds in the i-th."""
+    def split(self, counts: list[int], sizes: np.ndarray) -> Iterator["Clouds"]:
+        """Cut the batch into consecutive ones, with `counts[i]` clouds in the i-th.
+
+        `sizes[clouds]` are those of its clouds, on the host.
+        """
+        offsets = np.append(0, np.cumsum(sizes)).tolist()
         for first, stop in pairwise(accumulate(counts, initial=0)):
-            ptr = self.ptr[first : stop + 1]
-            points = slice(int(ptr[0]), int(ptr[-1]))
-            largest = int(self.sizes[first:stop].max())
-            yield Clouds(self.x[points], self.pos[points], ptr - ptr[0], self.event_x[first:stop], largest)
+            points = slice(offsets[first], offsets[stop])
+            part = Clouds(
+                self.x[points], self.pos[points], self.ptr[first : stop + 1] - points.start,
+                self.event_x[first:stop], int(sizes[first:stop].max()),
+            )  # fmt: skip
+            if self.graph is not None and self.pairs is not None:
+                part = replace(
+                    part, graph=(self.graph[points] - points.start).clamp(min=-1), pairs=self.pairs[points]
+                )
+            yield part
 
     def repeat(self, times: int) -> "Clouds":
-        """The whole batch that many `times` over, to go through as many draws at once."""
+        """The whole batch that many `times` over, to go through as many draws at once. It has no `graph`."""
         ptr = torch.cat([self.ptr[:1], self.sizes.repeat(times).cumsum(0)])
         x, pos, event_x = (part.repeat(times, 1) for part in (self.x, self.pos, self.event_x))
-        return Clouds(x, pos, ptr, event_x, self.largest)
+        pairs = None if self.pairs is None else self.pairs.repeat(times, 1, 1)
+        return Clouds(x, pos, ptr, event_x, self.largest, None, pairs)
 
 
 def cloud_of_point(ptr: Tensor, points: int) -> Tensor:

@@ -28,6 +28,7 @@ class BayesianDGCNN(nn.Module):
         in_features: features of each point.
         classes: logits of each cloud.
         event_features: features of the whole cloud, in `event_x`.
+        pair_features: features of each edge of the first graph, in the `pairs` of `Clouds`.
         widths: features of each point after each block.
         k: neighbours of each point, itself included.
         graph_features: how many hidden features the later graphs are built in; 0 keeps the first graph.
@@ -45,6 +46,7 @@ class BayesianDGCNN(nn.Module):
         classes: int,
         *,
         event_features: int = 0,
+        pair_features: int = 0,
         widths: Sequence[int] = (32, 32, 32, 32),
         k: int = 8,
         graph_features: int = 8,
@@ -58,7 +60,7 @@ class BayesianDGCNN(nn.Module):
         super().__init__()
         self.architecture = architecture = Architecture(
             in_features, classes, event_features, tuple(widths), k, graph_features, edge_layers, aggregation,
-            fused_width, tuple(head),
+            fused_width, tuple(head), pair_features,
         )  # fmt: skip
         self.blocks = nn.ModuleList(
             EdgeBlock(block, aggregation, prior, initial_sigma) for block in architecture.blocks
@@ -100,6 +102,16 @@ class BayesianDGCNN(nn.Module):
         """
         if weights.shape[1] != self.architecture.layout.size:
             raise ValueError(f"These {weights.shape[1]} weights are not this network's.")
+        expected = (len(clouds.x), self.architecture.k, self.architecture.pair_features)
+        if expected[2] and (
+            clouds.pairs is None
+            or clouds.graph is None
+            or clouds.pairs.shape != expected
+            or clouds.graph.shape != expected[:2]
+        ):
+            raise ValueError(
+                f"This network needs clouds with a graph, and with pairs of shape {list(expected)}."
+            )
         trunk_weights = weights[:, : self.architecture.trunk_size]
         if self.compiled_trunk and has_kernels(clouds.x) and not clouds.x.requires_grad:
             pooled = self.compiled_trunk(clouds, trunk_weights.float().cpu())

@@ -1,13 +1,14 @@
 """The Bayesian EdgeConv."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from bdgcnn.nn.convolution import convolve
 from bdgcnn.nn.graph import Neighbours
-from bdgcnn.nn.linear import apply_weights
 from bdgcnn.nn.mlp import BayesianMLP
 from bdgcnn.nn.prior import GaussianPrior
 
@@ -26,6 +27,7 @@ class BayesianEdgeConv(MessagePassing):
         aggr: "max" or "mean".
         prior: each layer gets its own copy; N(0, 1/inputs) by default.
         initial_sigma: the posterior's starting σ in each layer, in units of 1/√inputs.
+        edge_features: features eᵢⱼ of each edge. The MLP then takes [xᵢ, xⱼ − xᵢ, eᵢⱼ].
     """
 
     def __init__(
@@ -35,11 +37,12 @@ class BayesianEdgeConv(MessagePassing):
         aggr: str = "max",
         prior: GaussianPrior | None = None,
         initial_sigma: float = 0.03,
+        edge_features: int = 0,
     ) -> None:
         if aggr not in ("max", "mean"):
             raise ValueError(f"aggr is 'max' or 'mean', not {aggr!r}.")
         super().__init__(aggr=aggr)
-        self.mlp = BayesianMLP([2 * in_features, *widths], prior, initial_sigma)
+        self.mlp = BayesianMLP([2 * in_features + edge_features, *widths], prior, initial_sigma)
 
     def reset_parameters(self) -> None:
         """Start the posterior of every layer afresh."""
@@ -47,21 +50,16 @@ class BayesianEdgeConv(MessagePassing):
         for layer in self.mlp.layers:
             layer.reset_parameters()
 
-    def forward(self, x: Tensor, graph: Neighbours | Tensor) -> Tensor:
+    def forward(self, x: Tensor, graph: Neighbours | Tensor, edge_attr: Tensor | None = None) -> Tensor:
         """Convolve `x[points, in_features]` into [points, widths[-1]].
 
-        The `graph` is what `knn` returns, or a PyG `edge_index[2, edges]`.
+        The `graph` is what `knn` returns, or a PyG `edge_index[2, edges]`. With `edge_features`, `edge_attr`
+        is then [points, k, edge_features], or [edges, edge_features].
         """
         if not isinstance(graph, Neighbours):
-            return self.propagate(graph, x=x)
-        first_layer = self.mlp.layers[0].weights()
-        for_centre, for_difference, bias = first_layer.split([x.shape[1], x.shape[1], 1], dim=1)
-        own = apply_weights(x, for_centre - for_difference, bias)
-        sent = apply_weights(x, for_difference)
-        if len(self.mlp) == 1 and self.aggr == "max":
-            return own + graph.gather_max(sent)
-        return graph.reduce(self.mlp.after_first(own.unsqueeze(1) + graph.gather(sent)), self.aggr)
+            return self.propagate(graph, x=x, edge_attr=edge_attr)
+        return convolve(self.mlp, self.aggr, x, graph, edge_attr)
 
-    def message(self, x_i: Tensor, x_j: Tensor) -> Tensor:
-        """PyG's hook: the MLP on each edge, from centres `x_i` and neighbours `x_j`, each [edges, ·]."""
-        return self.mlp(torch.cat([x_i, x_j - x_i], dim=-1))
+    def message(self, x_i: Tensor, x_j: Tensor, edge_attr: Any) -> Tensor:
+        """PyG's hook: the MLP on each edge, from centres `x_i`, neighbours `x_j` and any `edge_attr`."""
+        return self.mlp(torch.cat([x_i, x_j - x_i] + ([] if edge_attr is None else [edge_attr]), dim=-1))

@@ -8,8 +8,9 @@ import onnxruntime
 import torch
 
 from bdgcnn.errors import JobError
+from bdgcnn.model.columns import target_tables
 from bdgcnn.model.model import Draws
-from bdgcnn.model.scoring import Scorer
+from bdgcnn.model.scoring import Scored, Scorer
 from bdgcnn.nn import Clouds
 from bdgcnn.nn.graph import knn
 from bdgcnn.nn.weights import use_weights
@@ -17,7 +18,6 @@ from bdgcnn.onnx.events import Event, Values, count_points, take_points
 from bdgcnn.onnx.inputs import EVENT_PREFIX, FOLD, POINT_PREFIX
 from bdgcnn.progress import progress_bar
 from bdgcnn.stats.predictions import Predictions
-from bdgcnn.stats.ranks import in_set
 
 # Rounding alone moves a draw's probability by about 1e-6.
 TOLERANCE = 1e-4
@@ -82,10 +82,14 @@ def check_model(model: bytes, scorer: Scorer, events: Sequence[Event], cmssw: bo
         for event in events:
             shuffled = take_points(event.points, random.permutation(count_points(event.points)))
             outputs = exported(shuffled, event.event_features, event.fold)
-            expected = next(scorer.score(event.prepared, np.arange(1))).predictions
-            swapped += _count_swaps(outputs["draws"], expected.draws[:, 0], scorer, event, cmssw)
-            _check_summaries(outputs, scorer, event)
-            differences.append(np.abs(outputs["prob"] - expected.mean[0]).max())
+            scored = next(scorer.score(event.prepared, np.arange(1)))
+            swaps = _count_swaps(_misses(outputs, scored), scorer, event, cmssw)
+            swapped += swaps
+            if not swaps:
+                _check_targets(outputs, scored, event)
+            if scorer.config.classifies:
+                _check_summaries(outputs, scorer, event)
+            differences.append(np.abs(outputs.get("prob", 1) - scored.predictions.mean[0]).max())
             bar.update(1)
     average = np.mean(differences)
     if average > MAX_AVERAGE_DIFFERENCE:
@@ -94,9 +98,35 @@ def check_model(model: bytes, scorer: Scorer, events: Sequence[Event], cmssw: bo
     return Agreement(len(events), swapped, float(max(differences)))
 
 
-def _count_swaps(draws: np.ndarray, expected: np.ndarray, scorer: Scorer, event: Event, cmssw: bool) -> int:
+def _misses(outputs: Values, scored: Scored) -> np.ndarray:
+    """[draws]: how far the `outputs` are from predict's. A target counts in units of `_target_scales`."""
+    misses = [np.abs(outputs.get("draws", 1) - scored.predictions.draws[:, 0]).max(axis=1)]
+    for at, (name, scale) in enumerate(
+        zip(scored.scorer.config.targets, _target_scales(scored), strict=True)
+    ):
+        misses.append(np.abs(outputs[f"target_{name}_draws"] - scored.regressed.means[:, 0, at]) / scale)
+    return np.max(misses, axis=0)
+
+
+def _target_scales(scored: Scored) -> np.ndarray:
+    """[targets]: sizes beside which the rounding of one event's results is as small as a probability's."""
+    units = scored.scorer.model.inputs.target_units(scored.batch.rows)
+    return (units + scored.regressed.total + np.abs(scored.regressed.mean) / 10)[0]
+
+
+def _check_targets(outputs: Values, scored: Scored, event: Event) -> None:
+    for at, (name, scale) in enumerate(
+        zip(scored.scorer.config.targets, _target_scales(scored), strict=True)
+    ):
+        for suffix, table in target_tables(scored).items():
+            if not np.isclose(
+                outputs[f"target_{name}{suffix}"], table[0, at], rtol=0, atol=10 * TOLERANCE * scale
+            ):
+                raise _refusal(f"its output 'target_{name}{suffix}' differs for {event.origin}")
+
+
+def _count_swaps(differences: np.ndarray, scorer: Scorer, event: Event, cmssw: bool) -> int:
     """How many of an event's draws differ. Each may only if its own network has a near-tie there."""
-    differences = np.abs(draws - expected).max(axis=1)
     differing = np.flatnonzero(~(differences <= TOLERANCE)).tolist()
     for draw in differing:
         gap = narrowest_choice(scorer.networks, draw, scorer.model.inputs.clouds(event.prepared), event.fold)
@@ -128,7 +158,7 @@ def _check_summaries(outputs: Values, scorer: Scorer, event: Event) -> None:
     ]
     if scorer.config.conformal.cuts_on_probability:
         pvalues = scorer.conformal.pvalues(own, event.prepared.rows["content_hash"])
-        summaries.append(("inset", in_set(pvalues, scorer.alpha)))
+        summaries.append(("inset", scorer.conformal.sets(pvalues, scorer.alpha)))
     for name, expected in summaries:
         if not np.allclose(outputs[name], expected, rtol=0, atol=TOLERANCE):
             raise _refusal(f"its output {name!r} differs for {event.origin}")
@@ -138,7 +168,7 @@ def _check_unscored(exported: Exported, event: Event) -> None:
     """Check that the model refuses to score `event` once its points are gone or a value is not finite."""
     for fault, points, event_features in _faulty_inputs(event):
         outputs = exported(points, event_features)
-        pred = outputs.pop("pred")
+        pred = outputs.pop("pred", np.int32(-1))
         inset = outputs.pop("inset", np.False_)
         if pred != -1 or inset.any() or not all(np.isnan(values).all() for values in outputs.values()):
             raise _refusal(f"it scores an event with {fault}")

@@ -60,7 +60,7 @@ def _scored_events(stream: EventStream) -> Iterator[Event]:
     for chunk in stream.read("reading"):
         offsets = np.concatenate([[0], np.cumsum(chunk.scope.sizes)])
         points = {text: chunk.scope.per_point(text) for text in point_texts}
-        features = {text: chunk.scope.per_row(text, "event_features") for text in config.event_features}
+        features = {text: chunk.scope.per_row(text, "event_features") for text in config.event_inputs}
         for row in chunk.chosen:
             yield Event(
                 place_of(chunk.sample.rows[row], stream.sources),

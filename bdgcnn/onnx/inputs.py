@@ -22,13 +22,13 @@ FOLD = "fold"
 
 
 def point_inputs(config: Config) -> list[str]:
-    """The input's name for each coordinate, feature and then `sort_by` of `config`. A name can repeat."""
+    """The input's name for each of the points' columns and then `sort_by` of `config`. A name can repeat."""
     return [POINT_PREFIX + text for text in (*config.points.columns, config.points.sort_by) if text]
 
 
 def event_inputs(config: Config) -> list[str]:
-    """The input's name for each event feature of `config`."""
-    return [EVENT_PREFIX + text for text in config.event_features]
+    """The input's name for each of the `event_inputs` of `config`."""
+    return [EVENT_PREFIX + text for text in config.event_inputs]
 
 
 def declare_inputs(graph: Graph, config: Config, cmssw: bool) -> tuple[list[ValueInfoProto], dict[str, str]]:
@@ -61,6 +61,8 @@ class Cloud:
         coordinates: [n, axes], not scaled.
         features: [n, features], scaled.
         event_features: [event features], scaled; None if the run has none.
+        pair_ends: [n, ·], the columns that pair features are made of.
+        references: [targets], what each is regressed as a ratio to; None if the run has no target.
         size: [1], holding n.
         is_scored: [1]. If it is false, the cloud is one stand-in point, and its results are discarded.
     """
@@ -68,6 +70,8 @@ class Cloud:
     coordinates: str
     features: str
     event_features: str | None
+    pair_ends: str
+    references: str | None
     size: str
     is_scored: str
 
@@ -97,10 +101,20 @@ def prepare_cloud(graph: Graph, inputs: Inputs, doubles: dict[str, str]) -> Clou
         conditions.append(graph.op("Less", given, graph.integers(MAX_CLOUD_POINTS + 1)))
     event_features = None
     if inputs.config.event_features:
-        per_event = [doubles[name] for name in event_inputs(inputs.config)]
+        per_event = [doubles[EVENT_PREFIX + text] for text in inputs.config.event_features]
         event_features = graph.cast(graph.op("Concat", *per_event, axis=0), np.float32)
         conditions.append(_all_finite(graph, event_features))
         event_features = _scale(graph, event_features, inputs.event_scaling)
+    references = None
+    if inputs.config.targets:
+        unit = graph.constant([1], np.float64)
+        given_as = [
+            doubles[EVENT_PREFIX + own.ratio_to] if own.ratio_to else unit
+            for own in inputs.config.targets.values()
+        ]
+        references = graph.cast(graph.op("Concat", *given_as, axis=0), np.float32)
+        # Over itself, a reference that is 0 or not finite gives NaN.
+        conditions.append(_all_finite(graph, graph.op("Div", references, references)))
     if FOLD in doubles:
         is_fold = graph.op(
             "Equal",
@@ -123,11 +137,13 @@ def prepare_cloud(graph: Graph, inputs: Inputs, doubles: dict[str, str]) -> Clou
     if spec.max:
         order = graph.part(order, zero, graph.integers(spec.max), 0)
     kept = graph.op("Gather", columns, order)
-    features = graph.pick(kept, range(axes, len(spec.columns)), 1)
+    features = graph.pick(kept, range(axes, spec.feature_columns.stop), 1)
     return Cloud(
         coordinates=graph.pick(kept, range(axes), 1),
-        features=_scale(graph, features, inputs.point_scaling[axes:]),
+        features=_scale(graph, features, inputs.point_scaling[spec.feature_columns]),
         event_features=event_features,
+        pair_ends=graph.pick(kept, range(spec.feature_columns.stop, len(spec.columns)), 1),
+        references=references,
         size=graph.op("Shape", order),
         is_scored=is_scored,
     )

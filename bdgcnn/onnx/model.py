@@ -1,12 +1,10 @@
 """The whole ONNX model: inputs, networks, outputs named after the ntuple's branches, and metadata."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
-from numpy.typing import DTypeLike
 from onnx import ModelProto, ValueInfoProto, helper
 
 from bdgcnn.expressions import needs
@@ -14,26 +12,11 @@ from bdgcnn.model.scoring import Scorer
 from bdgcnn.onnx.frozen import freeze
 from bdgcnn.onnx.graph import IR_VERSION, OPSET, Graph, declare
 from bdgcnn.onnx.inputs import FOLD, Cloud, declare_inputs, prepare_cloud
-from bdgcnn.onnx.network import probabilities
+from bdgcnn.onnx.network import network_outputs
+from bdgcnn.onnx.summaries import Output, conformal_rule, summaries
 from bdgcnn.version import __version__
 
 EXPORT_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Output:
-    """One result for one tau.
-
-    Attributes:
-        name: what the model's caller asks for.
-        tensor: the graph's own name for it.
-        dtype, shape: as it is declared, unless the model is for CMSSW.
-    """
-
-    name: str
-    tensor: str
-    dtype: DTypeLike
-    shape: list[int]
 
 
 def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
@@ -53,7 +36,7 @@ def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
             for fold in range(config.training.folds)
         ]
         draws = graph.op("Sum", *by_fold)
-    results = _outputs(graph, draws, cloud.is_scored, scorer)
+    results = summaries(graph, draws, cloud, scorer)
     outputs = [_declare_output(graph, output, cmssw) for output in results]
     return helper.make_model(
         graph.finish(inputs, outputs),
@@ -65,12 +48,12 @@ def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
 
 
 def _draws(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int) -> str:
-    """The probabilities [draws, channels] under the networks of that `fold`."""
+    """The outputs [draws, ·] of the networks of that `fold`."""
     stacked = []
     place_of_draw = np.empty(scorer.draws, np.int64)
     networks = 0
     for stack in freeze(scorer.networks, scorer.model.temperature, fold):
-        stacked.append(probabilities(graph, cloud, len(scorer.model.config.points.coordinates), stack))
+        stacked.append(network_outputs(graph, cloud, scorer.model.inputs, stack))
         for draw, network in stack.network_of_draw.items():
             place_of_draw[draw] = networks + network
         networks += len(stack)
@@ -79,7 +62,7 @@ def _draws(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int) -> str:
 
 def _draws_if_in_fold(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int, given: str) -> str:
     """`_draws` if the input `given` is that `fold`. Otherwise they are zeros, and no network is run."""
-    shape = [scorer.draws, len(scorer.model.channels)]
+    shape = [scorer.draws, scorer.model.members[0].network.architecture.classes]
     inside, outside = Graph(graph), Graph(graph)
     branches = {
         "then_branch": inside.finish([], [declare(_draws(inside, cloud, scorer, fold), np.float32, shape)]),
@@ -100,62 +83,13 @@ def _declare_output(graph: Graph, output: Output, cmssw: bool) -> ValueInfoProto
     return declare(output.name, output.dtype, output.shape)
 
 
-def _outputs(graph: Graph, draws: str, is_scored: str, scorer: Scorer) -> list[Output]:
-    """`Predictions` and the conformal set, or what the ntuple holds for a row that is not scored."""
-    channels = len(scorer.model.channels)
-    precise = graph.cast(draws, np.float64)
-    precise_mean = graph.mean(precise, 0)
-    deviation = graph.op("Sub", precise, precise_mean)
-    variance = graph.cast(graph.mean(graph.op("Mul", deviation, deviation), 0), np.float32)
-    mean = graph.cast(precise_mean, np.float32)
-    entropy = _entropy(graph, mean)
-    information = graph.op("Relu", graph.op("Sub", entropy, graph.mean(_entropy(graph, draws), 0)))
-    best = graph.cast(graph.op("ArgMax", mean), np.int32)
-
-    outputs = []
-    for name, value, dtype, shape, unscored in (
-        ("prob", mean, np.float32, [channels], np.nan),
-        ("std", graph.op("Sqrt", variance), np.float32, [channels], np.nan),
-        ("draws", draws, np.float32, [scorer.draws, channels], np.nan),
-        ("pred", best, np.int32, [1], -1),
-        ("entropy", entropy, np.float32, [1], np.nan),
-        ("mutual_info", information, np.float32, [1], np.nan),
-    ):
-        tensor = graph.op("Where", is_scored, value, graph.constant(unscored, dtype))
-        outputs.append(Output(name, tensor, dtype, shape))
-    if not scorer.config.conformal.cuts_on_probability:
-        # The other sets depend on an observer, or on a hash of the stored branches.
-        return outputs
-    rule = conformal_rule(scorer)
-    score = graph.cast(graph.mean(graph.pick(precise, range(rule["draws"]), 0), 0), np.float32)
-    ruled_out = graph.op("Less", score, graph.constant(rule["thresholds"]))
-    inset = graph.op("And", is_scored, graph.op("Not", ruled_out))
-    return [*outputs, Output("inset", inset, bool, [channels])]
-
-
-def _entropy(graph: Graph, x: str) -> str:
-    """−Σ p ln p in nats, over the last axis of the probabilities `x`."""
-    logs = graph.op("Log", graph.op("Max", x, graph.constant(np.finfo(np.float32).tiny)))
-    return graph.op("Neg", graph.sum(graph.op("Mul", x, logs), -1, keep=True))
-
-
-def conformal_rule(scorer: Scorer) -> dict[str, Any]:
-    """How `scorer` makes its conformal sets, for the metadata.
-
-    A channel is in the set if its score, from the first `draws` draws, reaches its threshold.
-    """
-    conformal = scorer.conformal
-    spec = scorer.config.conformal
-    thresholds = conformal.probability_thresholds if spec.cuts_on_probability else conformal.thresholds
-    rule = {"draws": conformal.draws, "thresholds": thresholds(scorer.alpha)}
-    return spec.model_dump(exclude={"alpha"}) | rule
-
-
 def describe(scorer: Scorer) -> dict[str, Any]:
     """The exported model's metadata: what a caller needs to feed it and read it as `scorer` would."""
     config = scorer.model.config
     points = config.points
-    texts = filter(None, (*config.input_names, points.sort_by, points.cut, config.data.cut))
+    texts = filter(
+        None, (*config.input_names, *config.event_inputs, points.sort_by, points.cut, config.data.cut)
+    )
     return {
         "format_version": EXPORT_FORMAT,
         "package_version": __version__,
@@ -174,7 +108,9 @@ def describe(scorer: Scorer) -> dict[str, Any]:
         "definitions": [[name, points.define[name]] for name in needs(texts, points.define)[0]],
         "coordinates": points.coordinates,
         "features": points.features,
+        "pair_inputs": list(points.pairs.ends.values()),
         "event_features": config.event_features,
+        "targets": {name: {"ratio_to": own.ratio_to} for name, own in config.targets.items()},
         "sort_by": points.sort_by,
         "max": points.max,
         "cut": config.data.cut,

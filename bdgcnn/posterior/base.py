@@ -17,7 +17,7 @@ class Batch(NamedTuple):
 
     Attributes:
         inputs: whatever `Problem.outputs` takes.
-        targets: [events], what the network should predict.
+        targets: [events, ·], what the network should predict.
         event_weights: [events], with a mean of 1 over the training set.
     """
 
@@ -54,11 +54,11 @@ class Problem(Protocol):
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each event's negative log-likelihood, −ln(mean over the draws of p(target)), as [events].
 
-        `outputs` is [draws, events, ·], and `targets` is [events].
+        `outputs` is [draws, events, ·], and `targets` is as in a `Batch`.
         """
 
     def simulate(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
-        """Targets [events] drawn with `generator` from what the first network's `outputs` predict."""
+        """Targets drawn with `generator` from what the first network's `outputs` predict."""
 
     def total(self, nll: Tensor, event_weights: Tensor) -> Tensor:
         """The sum of `nll[events]`, weighted by `event_weights[events]`."""

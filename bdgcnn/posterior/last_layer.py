@@ -17,7 +17,7 @@ class LastLayerInputs(NamedTuple):
 
     Attributes:
         features: [events, inputs + 1], in float64. The last column is 1, for the bias.
-        targets, event_weights: [events], as in a `Batch`.
+        targets, event_weights: as in a `Batch`.
     """
 
     features: Tensor

@@ -11,7 +11,7 @@ from bdgcnn.config import Config
 from bdgcnn.io.sources import Source
 from bdgcnn.outputs import OutputFolder, plain_json
 from bdgcnn.progress import log
-from bdgcnn.reporting.evaluation import metrics
+from bdgcnn.reporting.metrics import metrics
 from bdgcnn.reporting.page import figure_files, publish
 from bdgcnn.reporting.plots import comparison as plots
 from bdgcnn.stats.paired import OVERALL

@@ -12,75 +12,38 @@ from bdgcnn.config import Config
 from bdgcnn.data.sample import Tally
 from bdgcnn.data.streams import Findings
 from bdgcnn.errors import InputError
-from bdgcnn.expressions import needs
 from bdgcnn.io.sources import Source
 from bdgcnn.model import Run
 from bdgcnn.model.scoring import Scored, Scorer
 from bdgcnn.outputs import OutputFolder, plain_json
 from bdgcnn.progress import log
+from bdgcnn.reporting.metrics import metrics, target_metrics
 from bdgcnn.reporting.page import figure_files, publish
 from bdgcnn.reporting.plots import channels
-from bdgcnn.reporting.plots.events import Display, binned_results, event_displays
+from bdgcnn.reporting.plots.events import Display, binned_results, display_columns, event_displays
 from bdgcnn.reporting.plots.style import with_error
+from bdgcnn.reporting.plots.taggers import sculpting
+from bdgcnn.reporting.plots.targets import target_results
 from bdgcnn.reporting.plots.training import training_curves
-from bdgcnn.stats.performance import ChannelPerformance, ObserverBin, Performance
+from bdgcnn.stats.performance import Performance
 from bdgcnn.stats.predictions import Predictions
-from bdgcnn.stats.weighted import Estimate
+from bdgcnn.stats.taggers import Tagger
 from bdgcnn.version import __version__
 
-FIGURES = ("roc", "reliability", "confusion", "conformal", "uncertainty", "observers", "events", "training")
+FIGURES = (
+    "roc",
+    "reliability",
+    "confusion",
+    "conformal",
+    "uncertainty",
+    "observers",
+    "sculpting",
+    "targets",
+    "events",
+    "training",
+)
 REPORT_FILES = ("metrics.json", "report.html", *figure_files(*FIGURES))
 DISPLAYS = 8
-
-
-def estimates(result: object) -> dict[str, float]:
-    """Each attribute of `result` that is an Estimate, under the two keys `name` and `name_error`."""
-    flat: dict[str, float] = {}
-    for name, field in vars(result).items():
-        if isinstance(field, Estimate):
-            flat |= {name: field.value, f"{name}_error": field.error}
-    return flat
-
-
-def _channel(channel: ChannelPerformance) -> dict[str, Any]:
-    return {
-        "events": channel.events,
-        **estimates(channel.roc),
-        "auc_posterior_spread": channel.auc_spread,
-        "ece": channel.reliability.ece,
-        **estimates(channel),
-        "calibration_events": channel.calibration_events,
-        "threshold": channel.threshold,
-        "always_in_set": channel.always_in_set,
-        "working_points": [
-            {"target": point.target, "threshold": point.threshold, **estimates(point)}
-            for point in channel.roc.working_points
-        ],
-    }
-
-
-def _bin(part: ObserverBin, channels: Sequence[str]) -> dict[str, Any]:
-    edges = {"low": part.low, "high": part.high}
-    efficiencies = {name: own._asdict() for name, own in zip(channels, part.efficiencies, strict=True)}
-    return {**edges, "events": part.events, **estimates(part), "efficiency": efficiencies}
-
-
-def metrics(result: Performance, channels: Sequence[str], observers: Sequence[str]) -> dict[str, Any]:
-    """The figures of `result` as metrics.json has them, under the names of `channels` and `observers`."""
-    return {
-        "events": result.events,
-        "repeated_events": result.repeated,
-        "effective_events": result.effective_events,
-        **estimates(result),
-        "ece": result.reliability.ece,
-        "alpha": result.alpha,
-        "channels": dict(zip(channels, map(_channel, result.channels), strict=True)),
-        "confusion": {"efficiency": result.efficiency_matrix, "purity": result.purity_matrix},
-        "observers": {
-            name: [_bin(part, channels) for part in bins]
-            for name, bins in zip(observers, result.observers, strict=True)
-        },
-    }
 
 
 @dataclass(frozen=True)
@@ -135,7 +98,14 @@ class Report:
             "conformal": self.config.conformal.model_dump(exclude={"alpha"}),
             "temperature": scorer.model.temperature,
         }
-        figures = metrics(self.performance, scorer.model.channels.names, self.config.data.observers)
+        names = scorer.model.channels.names, self.config.data.observers
+        figures = metrics(self.performance, *names)
+        if not self.config.classifies:
+            figures = {
+                key: figures[key] for key in ("events", "repeated_events", "effective_events", "alpha")
+            }
+        targets = zip(self.config.targets, self.performance.targets, strict=True)
+        figures["targets"] = {name: target_metrics(own, *names) for name, own in targets}
         return plain_json(figures | facts | scorer.facts)
 
 
@@ -155,17 +125,17 @@ def make_report(
     displays = list[Display]()
     for scored in batches:
         scored.add_to(board)
-        displays += _most_uncertain(scored, sources)
+        displays += _most_uncertain(scored, sources) if scorer.config.classifies else ()
         displays = sorted(displays, key=lambda display: -display.entropy)[:DISPLAYS]
     if not board.events["weight"].sum() > 0:
         raise InputError(f"No event with a positive total weight is left to evaluate: {findings}.")
-    performance = board.performance(scorer.config.report.efficiencies)
+    performance = board.performance(scorer.config.report.efficiencies, scorer.config.groups)
     return Report(run, scorer, sources, is_test_split, findings, performance, displays)
 
 
 def _most_uncertain(scored: Scored, sources: Sequence[Source]) -> Iterator[Display]:
     predictions = scored.predictions
-    shown = _display_columns(scored.scorer.config)
+    shown = display_columns(scored.scorer.config)
     for at in np.argsort(-predictions.entropy, kind="stable")[:DISPLAYS]:
         row = scored.batch.rows[at]
         event = Predictions(predictions.draws[:, at].copy())
@@ -174,7 +144,15 @@ def _most_uncertain(scored: Scored, sources: Sequence[Source]) -> Iterator[Displ
         if scored.scorer.config.data.objects:
             where += f" [{row['slot']}]"
         entropy = float(predictions.entropy[at])
-        yield Display(where, int(row["channel"]), points[:, :2], points[:, 2], event.mean, event.std, entropy)
+        yield Display(
+            where,
+            int(row["channel"]),
+            points[:, :2],
+            points[:, 2] if len(shown) > 2 else None,
+            event.mean,
+            event.std,
+            entropy,
+        )
 
 
 def write_report(report: Report, folder: OutputFolder) -> None:
@@ -186,48 +164,57 @@ def write_report(report: Report, folder: OutputFolder) -> None:
         "run": report.run,
         "result": result,
         "channels": list(zip(report.config.titles, result.channels, strict=True)),
+        "taggers": _taggers(report),
+        "targets": dict(zip(report.config.targets, result.targets, strict=True)),
         "notes": report.warnings,
         "version": __version__,
     }
     publish(folder, report.as_json(), _figures(report), report.config.report.heading, page)
-    log.info(
-        "%s events: accuracy %s, NLL %s, ECE %.4f, mean set size %s",
-        f"{result.events:,}",
-        with_error(*result.accuracy),
-        with_error(*result.nll),
-        result.reliability.ece,
-        with_error(*result.set_size),
-    )
+    if report.config.classifies:
+        log.info(
+            "%s events: accuracy %s, NLL %s, ECE %.4f, mean set size %s",
+            f"{result.events:,}",
+            with_error(*result.accuracy),
+            with_error(*result.nll),
+            result.reliability.ece,
+            with_error(*result.set_size),
+        )
+    for name, target in zip(report.config.targets, result.targets, strict=True):
+        own = target.overall
+        shown = (with_error(*part) for part in (own.response, own.resolution, own.pull_width, own.coverage))
+        log.info("%s: response %s, resolution %s, pull width %s, coverage %s", name, *shown)
     log.info("Report: %s", folder.path / "report.html")
 
 
-def _figures(report: Report) -> dict[str, Callable[[], Figure]]:
+def _taggers(report: Report) -> list[tuple[str, Tagger]]:
+    """Each channel's probability and each discriminant, under its title."""
     result = report.performance
-    config = report.config
-    titles = report.config.titles
-    labels = [config.points.columns[column] for column in _display_columns(config)]
+    of_channels = zip(report.config.titles, (channel.tagger for channel in result.channels), strict=True)
+    return [*of_channels, *result.discriminants.items()]
+
+
+def _figures(report: Report) -> dict[str, Callable[[], Figure]]:
+    result, config = report.performance, report.config
+    titles, observers = config.titles, config.data.observers
     makers: dict[str, Callable[[], Figure]] = {
+        "training": partial(training_curves, [member.history for member in report.scorer.model.members]),
+    }
+    if config.targets:
+        makers["targets"] = partial(target_results, result, list(config.targets), observers)
+    if not config.classifies:
+        return makers
+    labels = [config.points.columns[column] for column in display_columns(config)]
+    makers |= {
         "roc": partial(channels.roc_curves, result, titles),
         "reliability": partial(channels.reliability_diagrams, result, titles),
         "confusion": partial(channels.confusion_matrices, result, titles),
         "uncertainty": partial(channels.uncertainty_parts, result, titles),
         "events": partial(event_displays, report.displays, titles, labels),
-        "training": partial(training_curves, [member.history for member in report.scorer.model.members]),
     }
     if report.scorer.has_sets:
         makers["conformal"] = partial(channels.conformal_sets, result, titles)
-    if config.data.observers:
-        makers["observers"] = partial(binned_results, result, titles, config.data.observers)
+    if observers:
+        makers["observers"] = partial(binned_results, result, titles, observers)
+    if observers and config.report.efficiencies:
+        makers["sculpting"] = partial(sculpting, _taggers(report), observers)
     return makers
-
-
-def _display_columns(config: Config) -> list[int]:
-    """The first two columns, and for the colour a feature made of `sort_by`: usually the energy."""
-    points = config.points
-
-    def branches(text: str) -> set:
-        return set(needs([text], points.define)[1])
-
-    sorted_by = branches(points.sort_by or "0")
-    alike = (at for at, text in enumerate(points.columns) if branches(text) == sorted_by)
-    return [0, 1, next(alike, len(points.columns) - 1)]

@@ -6,8 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bdgcnn.stats.performance import bin_starts
-from bdgcnn.stats.weighted import Estimate, weighted_mean
+from bdgcnn.stats.weighted import Estimate, bin_starts, weighted_mean
 
 
 def choose(

@@ -1,6 +1,7 @@
 """Conformal p-values: for each channel apart or for all together, and in bins of an observer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from bdgcnn.config.schema import ConformalSection
 from bdgcnn.data.repeats import with_channel
 from bdgcnn.hashing import uniform
 from bdgcnn.stats.predictions import Predictions
-from bdgcnn.stats.ranks import Ranks, typical_weight
+from bdgcnn.stats.ranks import Ranks, in_set, typical_weight
 from bdgcnn.stats.weighted import effective_count, factors_for_mix
 
 TIE_BREAK_SEED = 0xA95
@@ -27,6 +28,8 @@ class CalibrationEvents:
         channels, weights, content_hashes: [events], the true channel, weight and content hash of each.
         observers: [events, observers], the values of `data.observers`.
         distances: [members, events], to the reference events in each member's embedding.
+        targets, target_means, target_widths: the true [events, targets], and as `Regressed` has them. They
+            are None in a run with no target.
     """
 
     probabilities: np.ndarray
@@ -35,6 +38,9 @@ class CalibrationEvents:
     observers: np.ndarray
     content_hashes: np.ndarray
     distances: np.ndarray
+    targets: np.ndarray | None = None
+    target_means: np.ndarray | None = None
+    target_widths: np.ndarray | None = None
 
     def weights_for(self, priors: np.ndarray | None) -> np.ndarray:
         """[events]: the weights that give these events the mix `priors[channels]`; their own, for None."""
@@ -91,6 +97,7 @@ class Conformal:
         observer: [calibration events], each one's value of `spec.observer`.
         priors, factors: [channels], the mix of the new events, and its ratio to the training mix.
         passing: a mask of the calibration events to use, if not all. `priors` is the mix before that choice.
+        names: the channels', for `spec.channel_alpha`. That takes the place of any `alpha` below.
     """
 
     def __init__(
@@ -102,8 +109,12 @@ class Conformal:
         priors: np.ndarray | None = None,
         factors: np.ndarray | None = None,
         passing: np.ndarray | None = None,
+        names: Sequence[str] = (),
     ) -> None:
         self.spec = spec
+        self._own_alphas = {
+            at: spec.channel_alpha[name] for at, name in enumerate(names) if name in spec.channel_alpha
+        }
         self.draws = min(draws, len(calibration.probabilities))
         self.is_marginal = spec.coverage == "marginal"
         self._factors = factors if self.is_marginal else None
@@ -174,9 +185,17 @@ class Conformal:
                 pvalues[inside, channel] = ranks.pvalues(scores[inside, channel])
         return pvalues
 
+    def alphas(self, alpha: float) -> np.ndarray:
+        """[channels]: each one's error rate, which is `alpha` unless it has its own."""
+        return np.array([self._own_alphas.get(channel, alpha) for channel in range(len(self.counts))])
+
+    def sets(self, pvalues: np.ndarray, alpha: float) -> np.ndarray:
+        """[events, channels]: whether each of `pvalues` puts its channel in the set, at that `alpha`."""
+        return in_set(pvalues, self.alphas(alpha))
+
     def thresholds(self, alpha: float) -> np.ndarray:
         """[bins, channels]: the score from which a channel is in the set, at the error rate `alpha`."""
-        return np.array([[ranks.threshold(alpha) for ranks in row] for row in self.groups])
+        return np.array([list(map(Ranks.threshold, row, self.alphas(alpha))) for row in self.groups])
 
     def probability_thresholds(self, alpha: float) -> list[float]:
         """[channels]: the probability from which each is in the set at `alpha`; NaN if no such cut exists."""
@@ -200,7 +219,7 @@ class Conformal:
             alpha: the sets' error rate, α.
             mix: [channels], the shares in which their coverages are averaged.
         """
-        errors = np.sqrt(alpha * (1 - alpha) / (self._distinct_counts + 2))
+        errors = np.sqrt(self.alphas(alpha) * (1 - self.alphas(alpha)) / (self._distinct_counts + 2))
         errors = np.where(self.never_ruled_out(alpha).all(axis=0), 0, errors)
         return float(np.linalg.norm(mix * errors))
 
@@ -223,10 +242,13 @@ class Conformal:
         """
         if alpha not in self._replica_cuts:
             cuts = np.empty((len(self.groups), len(self.counts), REPLICAS), np.float32)
+            alphas = self.alphas(alpha)
             for replica in range(REPLICAS):
                 weights = -np.log(uniform(self._keys, replica)) * self._weights
                 for index, channel in np.ndindex(cuts.shape[:2]):
                     own = weights[self._ranked[index][channel]]
-                    cuts[index, channel, replica] = self.groups[index][channel].cut_if_weighted(own, alpha)
+                    cuts[index, channel, replica] = self.groups[index][channel].cut_if_weighted(
+                        own, alphas[channel]
+                    )
             self._replica_cuts[alpha] = cuts
         return self._replica_cuts[alpha]

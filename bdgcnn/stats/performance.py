@@ -1,24 +1,23 @@
 """Everything that the report says about a labelled sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from sklearn.metrics import confusion_matrix
 
 from bdgcnn.data.repeats import merge_repeats, with_channel
 from bdgcnn.data.splits import repeat_keys
 from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.predictions import Predictions
-from bdgcnn.stats.ranks import in_set
 from bdgcnn.stats.reliability import Reliability, negative_log, reliability
-from bdgcnn.stats.roc import DrawHistograms, Roc, roc
+from bdgcnn.stats.resolution import RECORD, TargetPerformance, target_performance
+from bdgcnn.stats.roc import DrawHistograms, Roc
 from bdgcnn.stats.set_noise import SetNoise
-from bdgcnn.stats.weighted import UNKNOWN, Estimate, effective_count, efficiency, weighted_mean
+from bdgcnn.stats.taggers import Tagger, discriminant
+from bdgcnn.stats.weighted import UNKNOWN, Estimate, bin_starts, effective_count, efficiency, weighted_mean
 
-OBSERVER_BINS = 8
 #: Accuracy is also given on these shares of the events, the most certain first.
 KEPT_SHARES = np.linspace(0.5, 1, 26)
 
@@ -29,25 +28,37 @@ class ChannelPerformance:
 
     Attributes:
         events: how many events truly are of it.
-        roc, reliability: of its probability, with all other channels as background.
+        tagger, reliability: of its probability, with all other channels as background.
         auc_spread: the standard deviation of the AUC over single draws.
         coverage, set_size, aleatoric, epistemic: as in `Performance`, over its own events.
+        alpha: the share of its events whose set may miss it.
+        alone_efficiency, alone_purity: of the selection of the sets that hold it alone.
+        in_sets: [channels], the share of its events whose set holds each.
         calibration_events: the effective number that its p-values are ranked among.
         threshold: the probability from which it is in the set; NaN if no such cut gives the sets.
         always_in_set: whether there are too few calibration events ever to rule it out.
     """
 
     events: int
-    roc: Roc
+    tagger: Tagger
     auc_spread: float
     reliability: Reliability
     coverage: Estimate
     set_size: Estimate
     aleatoric: Estimate
     epistemic: Estimate
+    alpha: float
+    alone_efficiency: Estimate
+    alone_purity: Estimate
+    in_sets: np.ndarray
     calibration_events: float
     threshold: float
     always_in_set: bool
+
+    @property
+    def roc(self) -> Roc:
+        """That of its `tagger`."""
+        return self.tagger.roc
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,7 @@ class Performance:
             events, keeping those that are lowest in that measure.
         channels: the figures of each channel.
         observers: [observers][bins], the figures in bins of each observer.
+        discriminants, targets: the figures of each.
     """
 
     events: int
@@ -113,6 +125,8 @@ class Performance:
     accuracy_by_mutual_information: np.ndarray
     channels: list[ChannelPerformance]
     observers: list[list[ObserverBin]]
+    discriminants: dict[str, Tagger]
+    targets: list[TargetPerformance]
 
     @property
     def efficiency_matrix(self) -> np.ndarray:
@@ -139,10 +153,17 @@ class Scoreboard:
         draws: how many the predictions have.
         observers: how many of the rows' observers to bin the results in.
         has_sets: False if `conformal` does not hold for these events. Figures about sets are then NaN.
+        targets: how many are regressed.
     """
 
     def __init__(
-        self, conformal: Conformal, alpha: float, draws: int, observers: int, has_sets: bool = True
+        self,
+        conformal: Conformal,
+        alpha: float,
+        draws: int,
+        observers: int,
+        has_sets: bool = True,
+        targets: int = 0,
     ) -> None:
         self.conformal = conformal
         self.alpha = alpha
@@ -164,6 +185,8 @@ class Scoreboard:
                 ("predicted", np.int16),
                 ("set_size", np.int16),
                 ("covered", bool),
+                ("in_set", bool, (self.channel_count,)),
+                ("targets", RECORD, (targets,)),
                 ("bin", np.uint8),  # this and the next are for SetNoise
                 ("steps", np.uint8, (self.channel_count,)),
             ]
@@ -171,7 +194,12 @@ class Scoreboard:
         self._stored = bytearray()
 
     def add(
-        self, predictions: Predictions, pvalues: np.ndarray, rows: np.ndarray, observer: np.ndarray | None
+        self,
+        predictions: Predictions,
+        pvalues: np.ndarray,
+        rows: np.ndarray,
+        observer: np.ndarray | None,
+        targets: np.ndarray | None = None,
     ) -> None:
         """Record a batch of labelled events.
 
@@ -180,9 +208,10 @@ class Scoreboard:
             pvalues: [events, channels], from `Conformal.pvalues`.
             rows: [events], of a `Sample`.
             observer: [events], as given to `Conformal.pvalues`. None unless sets are calibrated in bins.
+            targets: [events, targets], a `RECORD` for each, if there are any.
         """
         channels = rows["channel"]
-        sets = in_set(pvalues, self.alpha)
+        sets = self.conformal.sets(pvalues, self.alpha)
         events = np.zeros(len(channels), self._type)
         events["weight"] = rows["weight"]
         events["channel"] = channels
@@ -195,6 +224,9 @@ class Scoreboard:
         events["true_probability"] = predictions.mean[np.arange(len(channels)), channels]
         events["brier"] = np.square(predictions.mean - np.eye(self.channel_count)[channels]).sum(axis=1)
         events["covered"] = sets[np.arange(len(channels)), channels]
+        events["in_set"] = sets
+        if targets is not None:
+            events["targets"] = targets
         events["set_size"] = sets.sum(axis=1)
         events["bin"] = self.conformal.bins(observer, len(events))
         events["steps"] = self._noise.steps(pvalues, events["bin"])
@@ -214,11 +246,13 @@ class Scoreboard:
         """[replicas]: the mean set size under each bootstrap replica of the calibration sample."""
         return self._noise.set_sizes(self.events)
 
-    def performance(self, efficiencies: Sequence[float]) -> Performance:
+    def performance(
+        self, efficiencies: Sequence[float], groups: Mapping[str, tuple[np.ndarray, np.ndarray]] | None = None
+    ) -> Performance:
         """Work out the figures, with working points at the signal `efficiencies`.
 
-        The total weight must be positive. An event's repeats become one event with their summed weight, so
-        that they do not shrink the errors.
+        `groups` has masks of each discriminant's signal and background. The total weight must be positive. An
+        event's repeats become one event with their summed weight, so that they do not shrink the errors.
         """
         events = merge_repeats(self.events)
         true, predicted = events["channel"], events["predicted"]
@@ -241,11 +275,18 @@ class Scoreboard:
             set_sizes=sizes if self.has_sets else np.full(len(sizes), math.nan),
             aleatoric=weighted_mean(events["entropy"] - events["mutual_information"], weights),
             epistemic=weighted_mean(events["mutual_information"], weights),
-            confusion=confusion_matrix(true, predicted, labels=channels, sample_weight=weights),
+            confusion=np.bincount(
+                true * np.intp(len(channels)) + predicted, weights, len(channels) ** 2
+            ).reshape(len(channels), -1),
             accuracy_by_entropy=_accuracy_of_most_certain(events, "entropy"),
             accuracy_by_mutual_information=_accuracy_of_most_certain(events, "mutual_information"),
             channels=[self._channel(events, channel, efficiencies) for channel in channels],
             observers=[self._binned(events, values) for values in events["observers"].T],
+            discriminants={
+                name: Tagger.of(discriminant(events["mean"], *masks), events, *masks, efficiencies)
+                for name, masks in (groups or {}).items()
+            },
+            targets=[target_performance(own, events, self.channel_count) for own in events["targets"].T],
         )
 
     def _coverage(self, events: np.ndarray, whole_channels: bool) -> Estimate:
@@ -277,9 +318,17 @@ class Scoreboard:
         own = events[is_signal]
         threshold = self.conformal.probability_thresholds(self.alpha)[channel]
         always = bool(self.conformal.never_ruled_out(self.alpha)[:, channel].all())
+        is_own = np.arange(self.channel_count) == channel
+        is_alone = events["in_set"][:, channel] & (events["set_size"] == 1)
+        # No weight gives NaN, which is all that can be said without sets.
+        weights = events["weight"] * self.has_sets
         return ChannelPerformance(
+            alpha=float(self.conformal.alphas(self.alpha)[channel]),
+            alone_efficiency=efficiency(is_alone[is_signal], weights[is_signal]),
+            alone_purity=efficiency(is_signal[is_alone], weights[is_alone]),
+            in_sets=np.array([weighted_mean(column, weights[is_signal]).value for column in own["in_set"].T]),
             events=len(own),
-            roc=roc(probability, is_signal, events["weight"], efficiencies),
+            tagger=Tagger.of(probability, events, is_own, ~is_own, efficiencies),
             auc_spread=self._histograms.auc_spread(channel),
             reliability=reliability(probability, is_signal, events["weight"]),
             coverage=self._coverage(own, whole_channels=True),
@@ -311,18 +360,6 @@ class Scoreboard:
                 )
             )
         return bins
-
-
-def bin_starts(values: np.ndarray) -> np.ndarray:
-    """The lower edges of bins that share `values` about equally, or of one bin for each if they are few.
-
-    A value that is not finite is in no bin.
-    """
-    finite = values[np.isfinite(values)]
-    lows = np.unique(finite)
-    if len(lows) <= 2 * OBSERVER_BINS:
-        return lows
-    return np.unique(np.quantile(finite, np.arange(OBSERVER_BINS) / OBSERVER_BINS, method="lower"))
 
 
 def _accuracy_of_most_certain(events: np.ndarray, uncertainty: str) -> np.ndarray:

@@ -55,7 +55,7 @@ class Ranks:
         return float(self.levels[1 + np.argmax(passes)])
 
 
-def in_set(pvalues: np.ndarray, alpha: float) -> np.ndarray:
+def in_set(pvalues: np.ndarray, alpha: float | np.ndarray) -> np.ndarray:
     """Whether each of `pvalues` is above `alpha`. They are compared in float64, so alpha is not rounded."""
     return np.asarray(pvalues, np.float64) > alpha
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+OBSERVER_BINS = 8
+
 
 class Estimate(NamedTuple):
     """A measured `value` with its statistical `error`, which is one standard deviation."""
@@ -70,3 +72,15 @@ def wilson_interval(share: np.ndarray, variance: np.ndarray, count: float) -> tu
     # A few light events that pass do not rule out that the next one is of the usual weight.
     high = np.maximum(centre + reach, share + (1 - share) / (count + 1))
     return (centre - reach).clip(0, share), high.clip(share, 1)
+
+
+def bin_starts(values: np.ndarray) -> np.ndarray:
+    """The lower edges of bins that share `values` about equally, or of one bin for each if they are few.
+
+    A value that is not finite is in no bin.
+    """
+    finite = values[np.isfinite(values)]
+    lows = np.unique(finite)
+    if len(lows) <= 2 * OBSERVER_BINS:
+        return lows
+    return np.unique(np.quantile(finite, np.arange(OBSERVER_BINS) / OBSERVER_BINS, method="lower"))

@@ -24,12 +24,7 @@ from bdgcnn.training.dataset import Dataset
 from bdgcnn.version import __version__
 
 # These say where things are, and may change from one machine to the next. Files are compared by content.
-MAY_CHANGE: dict[str, Any] = {
-    "output": True,
-    "data": {"files", "cache"},
-    "training": {"device", "tensorboard"},
-}
-
+MAY_CHANGE = ("output", "data.files", "data.cache", "training.device", "training.tensorboard")
 RATES = ("training.learning_rate", "posterior.swag.learning_rate")
 
 State = dict[str, Any]
@@ -45,10 +40,12 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def settings_of(config: Config) -> dict[str, str]:
     """The keys of `config` that must not change while a run is unfinished, each with its value as JSON."""
-    settings = dict(_flat(config.model_dump(mode="json", exclude=MAY_CHANGE)))
+    settings = {key: value for key, value in _flat(config.as_typed()) if key not in MAY_CHANGE}
     # Each of these means something else in another order.
     settings["the order of channels"] = list(config.channels)
     settings["the order of points.define"] = list(config.points.define)
+    settings["the order of targets"] = list(config.targets)
+    settings["the order of systematics"] = list(config.systematics)
     settings["the order of model.priors"] = list(config.model.priors)
     return {key: json.dumps(value) for key, value in {"bdgcnn's version": __version__, **settings}.items()}
 

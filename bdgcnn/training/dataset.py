@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from bdgcnn.config import Config
-from bdgcnn.config.shifts import ShiftSection
 from bdgcnn.data.cache import ROWS_AT_ONCE, cached_sample, hashes_of
 from bdgcnn.data.event_weights import WeightCheck
 from bdgcnn.data.provenance import Provenance, SeenEvents
@@ -19,12 +18,14 @@ from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, among, assign_splits, diges
 from bdgcnn.data.streams import EventStream, Findings
 from bdgcnn.errors import InputError
 from bdgcnn.io.sources import Source, find_sources
+from bdgcnn.model.inputs import Inputs
 from bdgcnn.progress import log
 from bdgcnn.stats.weighted import effective_count
 
 # Enough for a temperature and for quantiles; more would only cost time and memory.
 MOST_VALIDATION_EVENTS = 20_000
 MOST_POINTS_FOR_SCALING = 1_000_000
+FEWEST_EVENTS_OF_A_TARGET = 5
 # Each takes 17 bytes of the run. Past this many, rows that were dropped are not recorded.
 MOST_DROPPED_ROWS = 2_000_000
 
@@ -66,6 +67,7 @@ class Dataset:
                     f"channels.{name} has no training events, or no positive total weight ({dataset.tally}). "
                     "Check its label values, or remove it."
                 )
+        dataset._check_targets()
         for fold in range(folds if (folds := stream.config.training.folds) > 1 else 0):
             dataset.without_fold(fold)._check_filled("train", "validation")
             dataset.of_fold(fold)._check_filled("validation", "test")
@@ -108,6 +110,21 @@ class Dataset:
             log.info("%s events have negative weights; they count with their sign.", f"{negative:,}")
         return dataset
 
+    def _check_targets(self) -> None:
+        for at, (name, target) in enumerate(self.stream.config.targets.items()):
+            for split in ("train", "validation"):
+                known = np.isfinite(self.sample.rows["targets"][getattr(self, split), at]).sum()
+                if known < FEWEST_EVENTS_OF_A_TARGET:
+                    is_lacking = all(target.value in file.lacking for file in self.stream.files)
+                    cause = (
+                        "no file has its branches"
+                        if is_lacking
+                        else "elsewhere it is not finite, or not wanted"
+                    )
+                    raise InputError(
+                        f"targets.{name}: {known} events of the {split} split have {target.value!r}; {cause}."
+                    )
+
     def _check_filled(self, *splits: str) -> None:
         for name in splits:
             if not self.sample.rows["weight"][getattr(self, name)].sum() > 0:
@@ -137,8 +154,7 @@ class Dataset:
 
     def recorded_in(self, config: Config) -> Config:
         """`config` with the very files that were used, so that it means the same from any folder."""
-        systematics = {name: _with_found_files(shift) for name, shift in config.systematics.items()}
-        return config.with_data(files=_as_groups(self.stream.sources)).replace(systematics=systematics)
+        return with_found_files(config).with_data(files=_as_groups(self.stream.sources))
 
     def mix(self, positions: np.ndarray, channel_count: int) -> np.ndarray:
         """[channel_count]: each channel's share of the event weight of the rows at `positions`.
@@ -202,10 +218,15 @@ class Dataset:
     def _rows_for_scaling(self) -> int:
         return max(1, int(MOST_POINTS_FOR_SCALING / self.sample.rows["size"].mean()))
 
-    def scalings(self) -> tuple[Scaling, Scaling]:
-        """The centre and spread of the point columns, and of the event features, in training events."""
+    def inputs(self, config: Config) -> Inputs:
+        """The inputs of `config`, with the centre and spread that each has in the training events."""
         part = self.sample.take(at_most(self.train, self._rows_for_scaling))
-        return Scaling.fit(part.points), Scaling.fit(part.rows["event_features"])
+        rows = part.rows
+        inputs = Inputs(config, Scaling.fit(part.points), Scaling.fit(rows["event_features"]))
+        if config.points.pairs.expressions:
+            some = part.take(at_most(np.arange(len(part)), max(1, len(part) // 10, min(len(part), 200))))
+            inputs = replace(inputs, pair_scaling=Scaling.fit_finite(inputs.pair_values(some)))
+        return replace(inputs, target_scaling=Scaling.fit_finite(rows["targets"] / rows["references"]))
 
     def distributions(self) -> Distributions:
         """How each input is distributed in the training events, for later files to be compared with."""
@@ -245,12 +266,14 @@ def _as_groups(sources: Sequence[Source]) -> list[dict[str, str | None]]:
     return [{"files": str(source), "channel": source.channel} for source in sources]
 
 
-def _with_found_files(shift: ShiftSection) -> ShiftSection:
-    if not shift.files:
-        return shift
-    return shift.replace(
-        files={side: _as_groups(find_sources(groups)) for side, groups in shift.files if groups}
-    )
+def with_found_files(config: Config) -> Config:
+    """`config` with the very files that its systematics name, in place of patterns and relative paths."""
+    systematics = dict(config.systematics)
+    for name, shift in systematics.items():
+        if shift.files:
+            sides = {side: _as_groups(find_sources(groups)) for side, groups in shift.files if groups}
+            systematics[name] = shift.replace(files=sides)
+    return config.replace(systematics=systematics)
 
 
 def at_most(positions: np.ndarray, count: int) -> np.ndarray:

@@ -20,6 +20,7 @@ from bdgcnn.progress import log
 from bdgcnn.reporting.evaluation import REPORT_FILES, make_report, write_report
 from bdgcnn.stats.conformal import CalibrationEvents
 from bdgcnn.stats.predictions import probabilities
+from bdgcnn.stats.regression import Regressed, fit_width_factors
 from bdgcnn.stats.reliability import fit_temperature
 from bdgcnn.stats.unusual import Usual
 from bdgcnn.training.dataset import Dataset
@@ -53,16 +54,23 @@ def holding(folder: OutputFolder) -> Iterator[None]:
         (folder.path / CHECKPOINT).unlink(missing_ok=True)
 
 
-def validation_logits(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[np.ndarray, ...]:
-    """What the networks `draws` make of the validation split of `dataset`, scaled by `inputs`.
+def on_validation(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[np.ndarray, Regressed]:
+    """The logits and targets that the networks `draws` give the validation split of `dataset`.
 
-    Returns the logits [draws, events, channels], the true channels [events] and the event weights [events],
-    as `fit_temperature` takes them.
+    The logits are [draws, events, channels]. `inputs` scales the events.
     """
     batches = draws.over(inputs, dataset.across_systematics(), dataset.validation)
-    parts = [outputs.logits.astype(np.float32) for outputs in batches]
+    logits, regressed = zip(*((own.logits.astype(np.float32), own.regressed) for own in batches), strict=True)
+    return np.concatenate(logits, axis=1), Regressed.joined(regressed)
+
+
+def validation_logits(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[np.ndarray, ...]:
+    """What `fit_temperature` takes: the logits of `on_validation`, the true channels and the event weights.
+
+    `draws`, `inputs` and `dataset` are as there.
+    """
     rows = dataset.sample.rows[dataset.validation]
-    return np.concatenate(parts, axis=1), rows["channel"], rows["weight"]
+    return on_validation(draws, inputs, dataset)[0], rows["channel"], rows["weight"]
 
 
 class _Calibrator:
@@ -97,29 +105,40 @@ class _Calibrator:
     def _distances(self, outputs: Outputs) -> np.ndarray:
         return self.reference.distances(outputs.embeddings, outputs.batch.rows["fold"])
 
-    def temperature_and_usual(self, log_factors: np.ndarray | None) -> tuple[float, Usual]:
+    def from_validation(self, log_factors: np.ndarray | None) -> tuple[float, np.ndarray, Usual]:
+        """The temperature, the factors on the targets' widths, and what is usual."""
         rows = self.dataset.sample.rows[self.dataset.validation]
-        parts = [
-            (outputs.logits.astype(np.float32), self._distances(outputs))
-            for outputs in self.draws.over(self.inputs, self.sample, self.dataset.validation)
-        ]
-        logits, distances = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
+        batches = self.draws.over(self.inputs, self.sample, self.dataset.validation)
+        parts = [(own.logits.astype(np.float32), self._distances(own), own.regressed) for own in batches]
+        logits, distances = (np.concatenate([part[at] for part in parts], axis=1) for at in (0, 1))
         temperature = fit_temperature(logits, rows["channel"], rows["weight"], log_factors)
-        return temperature, Usual.fit(probabilities(logits, temperature), distances, rows["weight"])
+        regressed = Regressed.joined([part[2] for part in parts])
+        usual = Usual.fit(probabilities(logits, temperature), distances, rows["weight"])
+        return temperature, fit_width_factors(regressed, rows["targets"], rows["weight"]), usual
 
-    def calibration(self, temperature: float) -> CalibrationEvents:
+    def calibration(self, temperature: float, width_factors: np.ndarray) -> CalibrationEvents:
         chosen, event_weights = self.dataset.calibration_events(MOST_CALIBRATION_EVENTS_PER_CHANNEL)
         rows = self.sample.rows[chosen]
         draws = np.empty((self.draws.count, len(rows), len(self.inputs.config.channels)), np.float32)
+        means, widths = np.empty((2, self.draws.count, *rows["targets"].shape), np.float32)
         distances = np.full((len(self.members) // len(by_fold(self.members)), len(rows)), np.nan, np.float32)
         start = 0
         for outputs in self.draws.over(self.inputs, self.sample, chosen):
             part = slice(start, start + len(outputs.batch))
             draws[:, part] = probabilities(outputs.logits, temperature).draws
+            regressed = outputs.regressed.scaled(width_factors)
+            means[:, part], widths[:, part] = regressed.means, regressed.widths
             distances[list(outputs.embeddings), part] = self._distances(outputs)
             start = part.stop
+        of_targets = (rows["targets"], means, widths) if self.inputs.config.targets else ()
         return CalibrationEvents(
-            draws, rows["channel"], event_weights, rows["observers"], rows["content_hash"], distances
+            draws,
+            rows["channel"],
+            event_weights,
+            rows["observers"],
+            rows["content_hash"],
+            distances,
+            *of_targets,
         )
 
 
@@ -157,18 +176,20 @@ def finish_run(
     if config.training.fold is not None:
         dataset = dataset.of_fold(config.training.fold)
     calibrator = _Calibrator(members, inputs, dataset)
-    temperature, usual = calibrator.temperature_and_usual(log_factors)
-    log.info("Temperature %.3f", temperature)
+    temperature, width_factors, usual = calibrator.from_validation(log_factors)
+    if config.classifies:
+        log.info("Temperature %.3f", temperature)
     model = Model(
         inputs=inputs,
         members=tuple(members),
         temperature=temperature,
         class_priors=class_priors,
-        calibration=calibrator.calibration(temperature),
+        calibration=calibrator.calibration(temperature, width_factors),
         reference=calibrator.reference,
         usual=usual,
         distributions=earlier.model.distributions if earlier else dataset.distributions(),
         hash="",
+        width_factors=tuple(width_factors.tolist()),
     )
     folder = local_path(config.output)
     # The model is safe on disk before the report is begun.

@@ -35,9 +35,11 @@ def check_same_sample(run: Run, inputs: Inputs, digests: dict[str, int], purpose
         inputs, digests: the other model's scaling and config, and the digests of some of its splits.
         purpose: begins the message.
     """
-    for key in ("channels", "points", "event_features"):
+    for key in ("channels", "points", "event_features", "targets"):
         if run.config.model_dump_json(include={key}) != inputs.config.model_dump_json(include={key}):
             raise InputError(f"{purpose}: {run.folder} has other `{key}`, so its networks take other inputs.")
+    if run.config.points.pairs.expressions and run.config.model.k != inputs.config.model.k:
+        raise InputError(f"{purpose}: {run.folder} has another model.k, and so other pairs.")
     if run.config.training.folds != inputs.config.training.folds:
         raise InputError(f"{purpose}: {run.folder} has another number of training.folds.")
     if any(run.provenance.digests[split] != own for split, own in digests.items()):

@@ -40,12 +40,13 @@ def _name(trainer: Trainer, number: int) -> str:
 def _log(trainer: Trainer, number: int, record: Record) -> None:
     name = trainer.posterior.penalty_name
     epochs = trainer.config.training.epochs
+    accuracy = f"  accuracy {record['validation_accuracy']:.4f}" if trainer.config.classifies else ""
     log.info(
-        "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f  accuracy %.4f  %.1f s",
+        "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f%s  %.1f s",
         _name(trainer, number),
         len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
         name.replace("kl", "KL").replace("_", " "), record[name], record["validation_nll"],
-        record["validation_accuracy"], record["seconds"],
+        accuracy, record["seconds"],
     )  # fmt: skip
 
 

@@ -55,8 +55,7 @@ class TrainingLoop:
     def fit(self) -> None:
         """Train the epochs that each member still lacks. Every rank must call it."""
         first = next(iter(self.trainers.values())).member
-        epochs = first.config.training.epochs
-        waiting = [at for at, trainer in self.trainers.items() if len(trainer.progress.history) < epochs]
+        waiting = [at for at, trainer in self.trainers.items() if not trainer.is_done]
         steps_left = sum(trainer.steps - trainer.progress.step for trainer in self.trainers.values())
         # Side by side, one member's kernels fill the time that another spends in Python.
         compiled = first.network.compiled_trunk and first.device.type == "cpu" and self.team.size == 1

@@ -32,7 +32,14 @@ from bdgcnn.training.finishing import checked_run_folder, finish_run, holding
 from bdgcnn.training.joining import check_same_sample
 from bdgcnn.training.journal import clear_tensorboard
 from bdgcnn.training.loop import TrainingLoop
-from bdgcnn.training.start import check_can_start, check_systematics, default_gain, starting_members
+from bdgcnn.training.sizing import sized_aloud
+from bdgcnn.training.start import (
+    check_can_start,
+    check_systematics,
+    default_gain,
+    starting_members,
+    with_sizes_of,
+)
 from bdgcnn.training.team import Team, find_launch, join_team
 
 
@@ -115,13 +122,13 @@ class TrainingPlan:
     def _fit(
         self, team: Team, device: torch.device, checkpoint: Checkpoint | None
     ) -> tuple[TrainingLoop, Inputs, Dataset]:
-        config = self.config
         earlier = self.warm_start
-        members = starting_members(config, device, earlier)
         dataset = team.in_turn(partial(Dataset.for_training, self.stream))
+        config = sized_aloud(with_sizes_of(earlier, self.config), len(dataset.train))
+        members = starting_members(config, device, earlier)
         identity = inputs_of(self.stream, earlier) | {"events": events_of(dataset)}
         _check_ranks_agree(team, identity, changed_inputs)
-        inputs = Inputs(dataset.recorded_in(config), *dataset.scalings())
+        inputs = dataset.inputs(dataset.recorded_in(config))
         if earlier:
             check_same_sample(earlier, inputs, dataset.digests(), "posterior.warm_start")
         if checkpoint:

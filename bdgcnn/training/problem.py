@@ -1,4 +1,4 @@
-"""The training split as batches, with the likelihood of its labels."""
+"""The training split as batches, with their likelihood."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from bdgcnn.posterior.base import Batch
 from bdgcnn.stats.reliability import NEGATIVE_WEIGHT_NLL_CAP
 from bdgcnn.stats.weighted import effective_count
 from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.likelihood import Likelihood
 from bdgcnn.training.team import Team
 
 # Batches are gathered and scaled many at a time, which takes fewer calls and leaves the GIL to the training.
@@ -32,22 +33,6 @@ def bootstrap_weights(event_hashes: np.ndarray, seed: int) -> np.ndarray:
     weight.
     """
     return -np.log(uniform(event_hashes, seed))
-
-
-def label_nll(logits: Tensor, targets: Tensor, noise: float) -> Tensor:
-    """[events]: minus the log of each label's probability, −ln((1 − ε) p + ε (1 − p) / (channels − 1)).
-
-    Args:
-        logits: [draws, events, channels]. p is their softmax at the label, averaged over the draws.
-        targets: [events], the channels that the labels name.
-        noise: ε, the share of the labels that are wrong. Those name any other channel equally often.
-    """
-    true = logits.log_softmax(dim=2).take_along_dim(targets.view(1, -1, 1), dim=2).squeeze(2)
-    nll = -true[0] if len(true) == 1 else math.log(len(true)) - true.logsumexp(dim=0)
-    if not noise:
-        return nll
-    stray = noise / (logits.shape[2] - 1)
-    return -torch.log(stray + (1 - noise - stray) * torch.exp(-nll))
 
 
 class Classification:
@@ -77,6 +62,9 @@ class Classification:
         self._augment = Augmenter(self.config)
         self._team = team
         self._bootstrapped = bootstrapped
+        self.likelihood = Likelihood(self.config)
+        #: Whether the targets' NLL is as the epochs want it, and not the plain one.
+        self.is_steadied = False
         #: Fixes the order of the events, and their augmentation.
         self.order_seed = self.config.seed
         #: Where `resumable` keeps its place, and what it passes each epoch through.
@@ -134,25 +122,28 @@ class Classification:
             event_weights = sample.rows["weight"] / self._mean_weight * is_real
             if self._bootstrapped:
                 event_weights *= bootstrap_weights(sample.rows["event_hash"], self.config.seed)
-            columns = (sample.rows["channel"].astype(np.int64), event_weights.astype(np.float32))
-            truth = (send(torch.from_numpy(column), self.member.device).split(sizes) for column in columns)
-            clouds = [part.to(self.member.device) for part in self.inputs.clouds(sample).split(sizes)]
+            truths = np.column_stack([sample.rows["channel"], self.inputs.scaled_targets(sample.rows)])
+            device = self.member.device
+            truth = (
+                send(torch.from_numpy(own.astype(np.float32)), device).split(sizes)
+                for own in (truths, event_weights)
+            )
+            clouds = self.inputs.clouds(sample, device).split(sizes, sample.rows["size"])
             yield list(map(Batch, clouds, *truth))[max(0, first - start) :]
 
     def outputs(self, inputs: Clouds, weights: Tensor) -> Tensor:
-        """The logits [draws, events, channels] of the clouds `inputs`, under `weights` [draws, weights]."""
+        """The outputs [draws, events, ·] for the clouds `inputs`, under `weights` [draws, weights]."""
         halved = self.member.training_precision == "bf16"
         with torch.autocast(self.member.device.type, torch.bfloat16, enabled=halved):
             return self.member.network.logits(inputs, weights).float()
 
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """[events]: the `label_nll` of the logits `outputs` and the `targets`, with the config's noise."""
-        return label_nll(outputs, targets, self.config.training.label_noise)
+        """[events]: the `Likelihood.nll` of the networks' `outputs` and a batch's `targets`."""
+        return self.likelihood.nll(outputs, targets, self.is_steadied)
 
-    @staticmethod
-    def simulate(outputs: Tensor, generator: torch.Generator) -> Tensor:
-        """[events]: channels drawn by `generator` from what the first draw of `outputs` predicts."""
-        return torch.multinomial(outputs[0].softmax(dim=1), 1, generator=generator).squeeze(1)
+    def simulate(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+        """A batch's targets, drawn by `generator` from what the first draw of `outputs` predicts."""
+        return self.likelihood.simulate(outputs, generator)
 
     @staticmethod
     def total(nll: Tensor, event_weights: Tensor) -> Tensor:

@@ -35,8 +35,7 @@ def check_can_start(config: Config) -> Run | None:
     if config.training.folds * config.posterior.members > MAX_DRAWS:
         raise InputError(f"training.folds times posterior.members must be at most {MAX_DRAWS:,}.")
     spec = config.posterior
-    member = Member.untrained(config, torch.device("cpu"))
-    member.posterior.check_can_train()
+    Member.untrained(config, torch.device("cpu")).posterior.check_can_train()
     if not spec.warm_start:
         return None
     if local_path(spec.warm_start).resolve() == local_path(config.output).resolve():
@@ -54,9 +53,20 @@ def check_can_start(config: Config) -> Run | None:
             f"each of these {spec.members} needs a start of its own. Give both runs the same "
             "posterior.members."
         )
+    member = Member.untrained(with_sizes_of(earlier, config), torch.device("cpu"))
     for theirs in earlier.model.of_one_fold[: spec.members]:
         _start_from(theirs, member)
     return earlier
+
+
+def with_sizes_of(earlier: Run | None, config: Config) -> Config:
+    """`config`, with its layers' sizes that are "auto" taken from an `earlier` run, if any."""
+    if not earlier:
+        return config
+    theirs = earlier.model.members[0].config.model
+    return config.replace(
+        model=config.model.replace(**{key: getattr(theirs, key) for key in config.model.undecided})
+    )
 
 
 def check_systematics(config: Config) -> None:

@@ -18,10 +18,11 @@ from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import Member
 from bdgcnn.model.model import Draws
 from bdgcnn.posterior.base import Batch
+from bdgcnn.stats.regression import fit_width_factors
 from bdgcnn.stats.reliability import fit_temperature, tempered_nll
-from bdgcnn.stats.weighted import weighted_mean
+from bdgcnn.stats.weighted import Estimate, weighted_mean
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.finishing import validation_logits
+from bdgcnn.training.finishing import on_validation
 from bdgcnn.training.optimiser import Optimiser, rate_factor
 from bdgcnn.training.problem import Classification
 from bdgcnn.training.team import Team
@@ -74,6 +75,7 @@ class Trainer:
         self.problem = Classification(
             member, inputs, dataset.without_fold(member.fold), self.team, bootstrapped
         )
+        self.problem.is_steadied = True
         self.steps = self.config.training.epochs * self.problem.steps_per_epoch
         self.progress = Progress(torch.zeros(3, device=member.device))
         self.fitting = self.posterior.start_fitting()
@@ -137,12 +139,19 @@ class Trainer:
         self.optimiser.step(self.config.training.learning_rate * rate_factor(step, self.steps))
         return parts
 
+    @property
+    def is_done(self) -> bool:
+        """Whether the epochs are over, or `training.patience` of them have passed since the one to keep."""
+        spec, done = self.config.training, len(self.progress.history)
+        return done >= spec.epochs or done - 1 - self.progress.kept_epoch >= (spec.patience or math.inf)
+
     def epochs(self, after_step: Callable[[], None]) -> Iterator[dict[str, Any]]:
         """Train the epochs that remain, and yield the record of each. Every step ends with `after_step`."""
         progress = self.progress
         steps = self.problem.steps_per_epoch
         generator = torch.Generator(self.member.device)
-        for epoch in range(len(progress.history), self.config.training.epochs):
+        while not self.is_done:
+            epoch = len(progress.history)
             started = time.perf_counter() - progress.seconds
             for batch in self.problem.epoch(epoch, first=progress.step - epoch * steps):
                 # Seeded by step: there is no random state to save, and all ranks draw the same weights.
@@ -176,9 +185,17 @@ class Trainer:
         It takes as many draws as a step does, and the best temperature, since the run will have one.
         """
         draws = Draws([self.member], self.config.posterior.draws_per_step)
-        logits, channels, event_weights = validation_logits(draws, self.problem.inputs, self.problem.dataset)
+        inputs, dataset = self.problem.inputs, self.problem.dataset
+        logits, regressed = on_validation(draws, inputs, dataset)
+        rows = dataset.sample.rows[dataset.validation]
+        channels, event_weights = rows["channel"], rows["weight"]
         temperature = fit_temperature(logits, channels, event_weights)
         nll = tempered_nll(logits, channels, event_weights, temperature)
+        if self.config.targets:
+            regressed = regressed.scaled(fit_width_factors(regressed, rows["targets"], event_weights))
+            of_targets = regressed.nll(rows["targets"], inputs.target_units(rows))
+            more = weighted_mean(of_targets @ self.problem.likelihood.target_weights, event_weights)
+            nll = Estimate(nll.value + more.value, math.hypot(nll.error, more.error))
         is_right = logits.mean(axis=0).argmax(axis=1) == channels
         record = {"validation_nll": nll.value, "validation_nll_error": nll.error}
         return record | {"validation_accuracy": weighted_mean(is_right, event_weights).value}
@@ -195,7 +212,7 @@ class Trainer:
         if record["validation_nll"] <= progress.lowest + margin:
             progress.kept_epoch = epoch
             progress.kept_state = copy.deepcopy(self.posterior.state_dict())
-        if epoch + 1 == self.config.training.epochs:
+        if self.is_done:
             self.posterior.load_state_dict(progress.kept_state)
             progress.kept_state = {}
 

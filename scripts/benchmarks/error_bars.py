@@ -8,14 +8,14 @@ import numpy as np
 import uproot
 from scipy.special import softmax
 
-SHARED = Path(__file__).resolve().parents[3] / "shared"
-CONFIGS = Path(__file__).resolve().parents[2] / "configs"
-#: Each has its config, its files, the number of parts, and the most training events in a part.
+from benchmarks.samples import samples
+
+#: Each has its sample, the files of that, the number of parts, and the most training events in a part.
 SAMPLES = {
-    "pf-small": (SHARED / "pf-sample/pf.yaml", SHARED / "pf-sample/pf_*.root", 8, 2100),
-    "pf-large": (SHARED / "pf-sample/pf.yaml", SHARED / "pf-sample/pf_*.root", 8, None),
-    "calorimeter": (CONFIGS / "demo.yaml", SHARED / "tau-sample/balanced_*.root", 4, None),
-    "b-jets": (SHARED / "b-jets/b_jets.yaml", SHARED / "b-jets/*.root", 4, None),
+    "pf-small": ("particle-flow", "pf_*.root", 8, 2100),
+    "pf-large": ("particle-flow", "pf_*.root", 8, None),
+    "calorimeter": ("calorimeter", "balanced_*.root", 4, None),
+    "b-jets": ("b-jets", "*.root", 4, None),
 }
 TOY_EVENTS, TOY_PARTS = 24_000, 8
 # Of each toy channel: the width of its cloud, and the mean of its points' log energy, whose width is 1.
@@ -64,8 +64,9 @@ def main(arguments: argparse.Namespace) -> None:
                 toy_config(folder), folder, parts=TOY_PARTS, settings=settings, overwrite=True
             )
         else:
-            config, files, parts, events = SAMPLES[name]
-            settings.append(f"data.files={files}")
+            sample, files, parts, events = SAMPLES[name]
+            config, _, test, _ = samples(arguments.shared)[sample]
+            settings.append(f"data.files={test.parent / files}")
             plan = error_bars.prepare(
                 config, folder, parts=parts, events=events, settings=settings, overwrite=True
             )

@@ -1,7 +1,9 @@
 """The networks that bdgcnn is compared with. Each takes `inputs(clouds)` and returns logits."""
 
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn, get_kl_loss
 from torch import Tensor, nn
@@ -9,8 +11,11 @@ from torch.nn import functional
 from torch_geometric.nn import EdgeConv, global_add_pool
 from torch_geometric.utils import to_dense_batch
 from weaver.nn.model.ParticleNet import ParticleNet
+from weaver.nn.model.ParticleTransformer import ParticleTransformer
 
 from bdgcnn.config import Config
+from bdgcnn.data.sample import Sample
+from bdgcnn.model.inputs import Inputs
 from bdgcnn.nn import Clouds
 from bdgcnn.nn.clouds import cloud_of_point
 
@@ -96,3 +101,51 @@ class ObviousDGCNN(Peer):
         return self.head(
             torch.cat([functional.layer_norm(pooled, pooled.shape[1:]), sizes.log(), event_x], 1)
         )
+
+
+class PaddedPeer(nn.Module):
+    """One of weaver-core's `network`s, on batches padded to `least` points or their largest cloud."""
+
+    def __init__(self, network: nn.Module, least: int) -> None:
+        super().__init__()
+        self.network = network
+        self.least = least
+
+    def padded(self, inputs: Inputs, batch: Sample) -> list[Tensor]:
+        """Its arguments for a `batch` whose config has the energy and the direction of its pairs."""
+        spec, sizes = inputs.config.points, batch.rows["size"]
+        features = inputs.point_scaling[spec.feature_columns].apply(batch.points[:, spec.feature_columns])
+        of_events = np.repeat(inputs.event_scaling.apply(batch.rows["event_features"]), sizes, axis=0)
+        energy, eta, phi = batch.points[:, spec.feature_columns.stop :].T
+        momenta = energy[:, None] * np.stack([np.cos(phi), np.sin(phi), np.sinh(eta), np.cosh(eta)], axis=1)
+        is_point = np.arange(max(self.least, sizes.max())) < sizes[:, None]
+
+        def pad(values: np.ndarray, filler: Any = 0) -> Tensor:
+            table = np.full((*is_point.shape, values.shape[1]), filler, np.float32)
+            table[is_point] = values
+            return torch.from_numpy(table).mT.contiguous()
+
+        x, mask = pad(np.hstack([features, of_events])), torch.from_numpy(is_point).unsqueeze(1)
+        if isinstance(self.network, ParticleNet):
+            return [pad(batch.points[:, : len(spec.coordinates)]), x, mask]
+        return [x, pad(momenta, [1, 0, 0, 1]), mask]
+
+    def forward(self, *arguments: Tensor) -> Tensor:
+        return self.network(*arguments)
+
+
+def full_size_peer(name: str, config: Config, points: float) -> PaddedPeer:
+    """As published, or for "ParT-small" cut down. Clouds of few `points` get ParticleNet-Lite's k."""
+    sizes = len(config.points.features) + len(config.event_features), len(config.channels)
+    if name == "ParticleNet":
+        k = 16 if points > 16 else 7
+        blocks = [(k, (width,) * 3) for width in (64, 128, 256)]
+        return PaddedPeer(ParticleNet(*sizes, conv_params=blocks, fc_params=[(256, 0.1)], trim=False), k + 1)
+    small = {
+        "embed_dims": (32, 128, 32),
+        "pair_embed_dims": (16, 16),
+        "num_heads": 4,
+        "num_layers": 3,
+        "num_cls_layers": 1,
+    }
+    return PaddedPeer(ParticleTransformer(*sizes, trim=False, **(small if name == "ParT-small" else {})), 1)

@@ -481,7 +481,7 @@ def test_unfinished_training_is_missing(config, run, new_file, cli, refusal):
     command = ["--list-missing", "--", "train", "--config", config, "--set", "training.epochs=6"]
     assert "0 of 1" in cli("submit", "slurm", *command)[1]
     checkpoint, stream = (
-        Checkpoint(Path("out"), run.config, overwrite=False),
+        Checkpoint(Path("out"), bdgcnn.load_config(config, ["training.epochs=6"]), overwrite=False),
         EventStream.of_config(run.config),
     )
     checkpoint.check_inputs(inputs_of(stream, None) | {"events": ""})

@@ -11,7 +11,9 @@ from sklearn import metrics
 from toy import CHANNELS, read_ntuple, table, take, toy_config, toy_events, write_tree
 
 import bdgcnn
-from bdgcnn.reporting.evaluation import FIGURES
+from bdgcnn.reporting.evaluation import FIGURES as ALL_FIGURES
+
+FIGURES = [name for name in ALL_FIGURES if name != "targets"]
 
 
 class Page(HTMLParser):

@@ -10,7 +10,7 @@ import bdgcnn
 from bdgcnn.expressions import Scope, Value
 from bdgcnn.reporting.plots.stress import quality_under_shifts
 from bdgcnn.training import problem
-from bdgcnn.training.problem import label_nll
+from bdgcnn.training.likelihood import label_nll
 
 SHIFTS = {
     "gain <b>$\\x$": {

@@ -154,6 +154,7 @@ def test_run_json_of_format_3_keeps_its_keys(run):
         "format_version",
         "package_version",
         "temperature",
+        "width_factors",
         "class_priors",
         "thresholds",
         "members",
@@ -199,6 +200,6 @@ def test_run_json_of_format_3_keeps_its_keys(run):
     assert set(sample["splits"]) == set(sample["digests"]) == {"train", "validation", "calibration", "test"}
     assert set(sample["files"][0]) == {"uuid", "channel", "version"}
 
-    assert set(content["scaling"]) == {"points", "events"}
+    assert set(content["scaling"]) == {"points", "events", "pairs", "targets"}
     for scaling in content["scaling"].values():
         assert set(scaling) == {"centre", "spread", "low", "high"}

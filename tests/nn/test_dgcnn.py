@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -63,6 +64,19 @@ def test_the_compiled_trunk_equals_plain_torch(sizes, widths, features, k, graph
     assert (actual - expected).norm() <= 2e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("sizes", [[1, 2, 30, 8, 9], [3]])
+def test_with_pairs_the_compiled_trunk_equals_plain_torch(sizes):
+    network, clouds = small_network(pair_features=3), make_clouds(sizes)
+    graph = network.plain_trunk.first_graph(clouds).table
+    clouds = replace(clouds, graph=graph, pairs=torch.randn(*graph.shape, 3))
+    weights = draws(network, 2)[:, : network.architecture.trunk_size].requires_grad_()
+    results = [trunk(clouds, weights) for trunk in (network.compiled_trunk, network.plain_trunk)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(own.square().sum(), weights) for own in results), atol=1e-2, rtol=1e-3
+    )
+
+
 @pytest.mark.parametrize("options", [{}, {"widths": [10, 12]}, {"edge_layers": 2, "aggregation": "mean"}])
 def test_a_cloud_scores_the_same_alone_in_any_batch_and_under_batched_draws(options, monkeypatch):
     monkeypatch.setattr(plain, "EDGES_AT_ONCE", 1000)
@@ -70,7 +84,10 @@ def test_a_cloud_scores_the_same_alone_in_any_batch_and_under_batched_draws(opti
     weights = draws(network, 5)
     with torch.no_grad():
         alone = [
-            torch.cat([network.logits(one, w[None]) for one in clouds.split([1] * 5)], 1) for w in weights
+            torch.cat(
+                [network.logits(one, w[None]) for one in clouds.split([1] * 5, clouds.sizes.numpy())], 1
+            )
+            for w in weights
         ]
         torch.testing.assert_close(network.logits(clouds, weights), torch.cat(alone))
 
@@ -86,7 +103,9 @@ def test_gradients_do_not_depend_on_the_number_of_cores(monkeypatch):
 
 def test_a_pyg_batch_scores_the_same_in_any_order_of_points():
     network = small_network()
-    events = [Data(x=c.x, pos=c.pos) for c in make_clouds([40, 3, 25]).split([1, 1, 1])]
+    events = [
+        Data(x=c.x, pos=c.pos) for c in make_clouds([40, 3, 25]).split([1, 1, 1], np.array([40, 3, 25]))
+    ]
     orders = [torch.randperm(len(event.x)) for event in events]
     shuffled = [
         Data(x=event.x[order], pos=event.pos[order]) for event, order in zip(events, orders, strict=True)

@@ -17,7 +17,7 @@ import bdgcnn
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import Member
-from bdgcnn.onnx import check, events, frozen, inputs, model, neighbours, network
+from bdgcnn.onnx import check, events, frozen, inputs, model, neighbours, network, summaries
 from bdgcnn.onnx.graph import Graph
 
 # It has one member of each posterior method.
@@ -364,7 +364,7 @@ def no_cap(patch):
 
 
 def wrong_thresholds(patch):
-    patch.setattr(model, "conformal_rule", lambda scorer: {"draws": 6, "thresholds": [0.5] * 3})
+    patch.setattr(summaries, "conformal_rule", lambda scorer: {"draws": 6, "thresholds": [0.5] * 3})
 
 
 def infinity_is_scored(patch):

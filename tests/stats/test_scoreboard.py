@@ -5,7 +5,7 @@ import pytest
 from toy import hashes
 
 from bdgcnn.config.schema import ConformalSection
-from bdgcnn.reporting.evaluation import metrics
+from bdgcnn.reporting.metrics import metrics
 from bdgcnn.stats.conformal import CalibrationEvents, Conformal
 from bdgcnn.stats.paired import SET_SIZE, paired_differences
 from bdgcnn.stats.performance import Scoreboard
@@ -165,9 +165,11 @@ def test_without_sets_only_the_figures_about_sets_are_missing():
     boards = [scoreboard(known, rows), scoreboard(known, rows, has_sets=False)]
     usual, without = map(figures, boards)
     for path, value in usual.items():
-        is_about_sets = any(word in path for word in ("coverage", "set_size", "calibration_events"))
+        is_about_sets = any(
+            word in path for word in ("coverage", "set_size", "calibration_events", "alone", "in_sets")
+        )
         is_about_sets |= path.endswith("threshold") and "working_points" not in path
-        assert np.isnan(without[path]) if is_about_sets else without[path] == value, path
+        assert np.isnan(without[path]) if is_about_sets else np.array_equal(without[path], value, True), path
     assert np.isnan(boards[1].performance(()).set_sizes).all()
     missing = np.isnan(paired_differences(boards, rows["event_hash"])[1])
     assert missing[SET_SIZE].all() and missing.sum() == 2

@@ -9,7 +9,7 @@ from toy import calibration_of, hashes
 
 from bdgcnn.config.schema import ConformalSection
 from bdgcnn.outputs import to_json
-from bdgcnn.reporting.evaluation import metrics as as_metrics
+from bdgcnn.reporting.metrics import metrics as as_metrics
 from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.performance import Scoreboard
 from bdgcnn.stats.predictions import Predictions, softmax
@@ -136,7 +136,7 @@ def central_values(result):
             return [number for name, part in item.items() for number in walk(part, name)]
         if isinstance(item, list | np.ndarray):
             return [number for part in item for number in walk(part, key)]
-        return [] if key.endswith(("error", "events")) else [item]
+        return [] if key.endswith(("error", "events", "least_rejection")) else [item]
 
     return walk(as_metrics(result, "abc", ["x"])) + walk(result.set_sizes)
 

@@ -13,7 +13,6 @@ from toy import predicted, read_metadata, table, toy_config, toy_events, write_c
 import bdgcnn
 from bdgcnn.commands import prior_check
 from bdgcnn.data.streams import EventStream
-from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import owners
 from bdgcnn.nn.backends.cpu import CompiledTrunk
 from bdgcnn.posterior import METHODS
@@ -130,7 +129,7 @@ def test_a_very_deep_network_gets_a_prior(training_file, tmp_path):
     changes = {"model__edge_layers": 16, "model__widths": [8] * 4, "points__max": 4}
     config = bdgcnn.load_config(toy_config(training_file, tmp_path / "run", **changes))
     dataset = Dataset.for_training(EventStream.of_config(config))
-    assert 0.5 < default_gain(Inputs(config, *dataset.scalings()), dataset) < 3
+    assert 0.5 < default_gain(dataset.inputs(config), dataset) < 3
 
 
 def test_annealing_raises_beta_and_keeps_no_epoch_from_before(training_file, tmp_path, monkeypatch):

@@ -26,7 +26,8 @@ from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.run import RUN_FILES
 from bdgcnn.nn import kl_divergence
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.problem import Classification, label_nll
+from bdgcnn.training.likelihood import label_nll
+from bdgcnn.training.problem import Classification
 from bdgcnn.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -84,7 +85,8 @@ def test_a_steps_gradient_is_that_of_the_elbo(variational_run, monkeypatch):
     weights = mean + q.scale * torch.randn(1, len(mean), generator=torch.Generator().manual_seed(3))
     logits = network.logits(batch.inputs, weights)[0]
     nll = (
-        batch.event_weights * torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")
+        batch.event_weights
+        * torch.nn.functional.cross_entropy(logits, batch.targets[:, 0].long(), reduction="none")
     ).mean()
     (nll + run.config.posterior.beta * kl / len(dataset.train)).backward()
     torch.testing.assert_close(trainer.fitting.mean.grad, mean.grad)

@@ -41,25 +41,19 @@ class CompiledTrunk:
     """The blocks, the fusing layer and the pooling as compiled kernels, for an `architecture` that `fits`."""
 
     def __init__(self, architecture: Architecture) -> None:
-        rows = []
-        column = 0
-        for block in architecture.blocks:
-            edge_at = architecture.start_of(block.edge[0])
-            mix_at = architecture.start_of(block.mix)
-            rows.append([block.inputs, block.width, edge_at, mix_at, column, block.graph_features])
-            column += block.width
         fuse = architecture.fuse
         blocks = len(architecture.blocks)
-        rows.append([fuse.inputs, fuse.outputs, architecture.start_of(fuse), 0, 0, 0])
         #: The architecture as the kernels read it. `bdgcnn.nn.kernels.trunk` names its columns.
-        self.plan = np.array(rows, dtype=np.int64)
+        self.plan = np.array(architecture.table, dtype=np.int64)
         self.architecture = architecture
         self.widest = max(architecture.widths)
         self.graph_axes = architecture.graph_features
         self.graph_count = blocks if self.graph_axes else 1
         # Floats for each point: in a cloud's record, rounded up to whole tiles, and in the backward pass.
         self.record_width = 3 * fuse.inputs + fuse.outputs + TILE_COLUMNS * (blocks // TILE_COLUMNS + 1)
-        self.gradient_width = fuse.inputs + max(fuse.outputs, 2 * self.widest)
+        self.gradient_width = fuse.inputs + max(
+            fuse.outputs, (4 if architecture.pair_features else 2) * self.widest
+        )
         self.zeros = np.zeros(fuse.inputs, np.float32)
 
     @staticmethod
@@ -94,7 +88,21 @@ class _Pass:
         self.offsets = check_offsets(clouds.ptr, len(self.x))
         self.largest = int(np.diff(self.offsets).max(initial=0))
         self.graphs = np.empty((compiled.graph_count, len(self.x), compiled.architecture.k), np.int32)
+        self.slots = np.arange(self.largest, dtype=np.int32)
+        self.pairs = _floats(0, 0, 0)
+        if compiled.architecture.pair_features:
+            self._take_pairs(clouds)
         self.records = self._borrow_records() if keep else _floats(0, compiled.record_width)
+
+    def _take_pairs(self, clouds: Clouds) -> None:
+        assert clouds.graph is not None and clouds.pairs is not None
+        self.pairs = clouds.pairs.detach().float().contiguous().numpy()
+        sizes = np.diff(self.offsets)
+        starts, lasts = (
+            np.repeat(own.astype(np.int32), sizes)[:, None] for own in (self.offsets[:-1], sizes - 1)
+        )
+        # The kernels count within a cloud, and must not be sent out of it.
+        np.clip(clouds.graph.numpy() - starts, 0, lasts, out=self.graphs[0], casting="unsafe")
 
     def _borrow_records(self) -> np.ndarray:
         """An earlier step's memory if it is large enough: faulting in new pages costs a tenth of a step."""
@@ -117,7 +125,7 @@ class _Pass:
             trunk.forward(
                 self.x, self.pos, self.offsets, *shard, compiled.plan, self.weights, GRID_TOLERANCE,
                 self.graphs, records, self.keep, compiled.zeros, _floats(self.largest, compiled.widest),
-                _floats(scratch_size).view(np.int32), pooled,
+                _floats(scratch_size).view(np.int32), pooled, self.pairs, self.slots,
             )  # fmt: skip
 
         tasks = max(granted_cores(), len(self.x) // POINTS_PER_TASK if len(self.weights) > 1 else 0)
@@ -137,6 +145,7 @@ class _Pass:
             trunk_gradient.backward(
                 self.x, self.offsets, *shards[index], compiled.plan, transposed, self.graphs, self.records,
                 compiled.zeros, _floats(self.largest, compiled.gradient_width), d_out, gradients[index],
+                self.pairs, self.slots,
             )  # fmt: skip
 
         run_on_all_cores(work, range(GRADIENT_SHARDS))

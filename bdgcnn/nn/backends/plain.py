@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from bdgcnn.nn.architecture import GRID_TOLERANCE, LAYER_NORM_EPSILON, Architecture, Block
 from bdgcnn.nn.clouds import Clouds, cloud_of_point
-from bdgcnn.nn.edgeconv import BayesianEdgeConv
+from bdgcnn.nn.convolution import Convolution
 from bdgcnn.nn.graph import Neighbours, knn
 from bdgcnn.nn.linear import BayesianLinear
+from bdgcnn.nn.mlp import BayesianMLP
 from bdgcnn.nn.prior import GaussianPrior
 from bdgcnn.nn.weights import use_weights
 
@@ -39,13 +40,13 @@ class EdgeBlock(nn.Module):
         self, block: Block, aggregation: str, prior: GaussianPrior | None, initial_sigma: float
     ) -> None:
         super().__init__()
-        widths = [layer.outputs for layer in block.edge]
-        self.conv = BayesianEdgeConv(block.inputs, widths, aggregation, prior, initial_sigma)
+        widths = [block.edge[0].inputs, *(layer.outputs for layer in block.edge)]
+        self.conv = Convolution(BayesianMLP(widths, prior, initial_sigma), aggregation)
         self.mix = BayesianLinear(block.mix.inputs, block.mix.outputs, prior, initial_sigma)
 
-    def forward(self, x: Tensor, graph: Neighbours | Tensor) -> Tensor:
-        """Map `x[points, inputs]` to [points, width], over the neighbours in `graph`."""
-        update = self.mix(normalise(self.conv(x, graph)).relu())
+    def forward(self, x: Tensor, graph: Neighbours, pairs: Tensor | None = None) -> Tensor:
+        """Map `x[points, inputs]` to [points, width], over the neighbours in `graph` and any `pairs`."""
+        update = self.mix(normalise(self.conv(x, graph, pairs)).relu())
         return update + functional.pad(x, (0, update.shape[1] - x.shape[1]))
 
 
@@ -60,6 +61,8 @@ class PlainTrunk:
 
     def first_graph(self, clouds: Clouds) -> Neighbours:
         """The graph of `clouds` in the points' coordinates, which all draws share."""
+        if clouds.graph is not None:
+            return Neighbours(clouds.graph)
         return knn(clouds.pos, clouds.ptr, self._architecture.k, GRID_TOLERANCE, clouds.largest)
 
     def block_outputs(self, clouds: Clouds, graph: Neighbours) -> Iterator[Tensor]:
@@ -69,7 +72,7 @@ class PlainTrunk:
         for block, module in zip(self._architecture.blocks, self._blocks, strict=True):
             if block.graph_features:
                 graph = knn(x[:, : block.graph_features], clouds.ptr, k, largest=clouds.largest)
-            x = module(x, graph)
+            x = module(x, graph, clouds.pairs if block.pair_features else None)
             yield x
 
     def __call__(self, clouds: Clouds, weights: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The DGCNN from points to pooled features, one cloud at a time, so that a cloud never leaves the cache.
 
-A `plan` has one row per block and a last one for the fusing layer: see `bdgcnn.nn.backends.cpu`. Each
+A `plan` is the architecture's `table`, with a row for each block and a last for the fusing layer. Each
 layer's weights are a matrix [inputs + 1, outputs] with the bias last. A cloud of n points leaves a record
 that the backward pass reads, where W is the sum of the blocks' widths:
 
@@ -18,6 +18,7 @@ from bdgcnn.nn.architecture import LAYER_NORM_EPSILON
 from bdgcnn.nn.kernels.gather_max import STRIP, strip_max
 from bdgcnn.nn.kernels.matmul import affine
 from bdgcnn.nn.kernels.neighbours import cloud_neighbours
+from bdgcnn.nn.kernels.pairs import add_pair_maxima
 from bdgcnn.nn.kernels.simd import (
     LANES,
     Pointer,
@@ -32,9 +33,8 @@ from bdgcnn.nn.kernels.simd import (
     store,
 )
 
-# The columns of a plan: a block's widths in and out, where its edge layer and its mixing layer start in the
-# weight vector, its first column in `hidden`, and how many features it builds a graph in (0 for no new one).
-INPUTS, OUTPUTS, WEIGHTS_AT, MIX_AT, COLUMN, GRAPH_AXES = range(6)
+# The columns of a plan.
+INPUTS, OUTPUTS, WEIGHTS_AT, MIX_AT, COLUMN, GRAPH_AXES, PAIRS = range(7)
 
 
 @compiled
@@ -96,6 +96,7 @@ def add_rows(points: int, width: int, source: Pointer, source_row: int, out: Poi
 def _cloud_forward(
     points: int, features: Pointer, plan: np.ndarray, weights: Pointer, zeros: Pointer, k: int,
     graphs: Pointer, graph_step: int, record: Pointer, active: Pointer, scratch: Pointer, pooled: Pointer,
+    pairs: Pointer, slots: Pointer,
 ) -> None:  # fmt: skip
     """One cloud through one network. The first graph is given; later ones go `graph_step` further on."""
     total, x, x_row, graph = plan[-1, INPUTS], features, plan[0, INPUTS], graphs
@@ -107,9 +108,17 @@ def _cloud_forward(
         sent, normal, spread = record_parts(record, plan, block, points)
         # W₁ xᵢ + b + max W₂ (xⱼ − xᵢ): `normal` starts as W₁ x + b, and `sent` is W₂ x.
         edge = ahead(weights, plan[block, WEIGHTS_AT])
-        affine(points, inputs, width, x, x_row, edge, ahead(edge, 2 * inputs * width), normal, width)
+        of_pairs, pair_weights = plan[block, PAIRS], ahead(edge, 2 * inputs * width)
+        affine(points, inputs, width, x, x_row, edge, ahead(pair_weights, of_pairs * width), normal, width)
         affine(points, inputs, width, x, x_row, ahead(edge, inputs * width), zeros, sent, width)
-        _aggregate(points, width, graph, k, sent, normal, spread, active)
+        if of_pairs:
+            add_pair_maxima(
+                points, width, graph, k, sent, pairs, of_pairs, pair_weights, slots, active, normal
+            )
+        # With pairs the maxima are in already, and a graph of each point alone adds nothing.
+        _aggregate(
+            points, width, slots if of_pairs else graph, 1 if of_pairs else k, sent, normal, spread, active
+        )
         mix, out = ahead(weights, plan[block, MIX_AT]), ahead(record, plan[block, COLUMN])
         affine(points, width, width, active, width, mix, ahead(mix, width * width), out, total)
         add_rows(points, min(inputs, width), x, x_row, out, total)
@@ -131,7 +140,7 @@ def forward(
     features: np.ndarray, coordinates: np.ndarray, offsets: np.ndarray, first: int, stop: int,
     plan: np.ndarray, weights: np.ndarray, tolerance: float, graphs: np.ndarray,
     records: np.ndarray, keep: bool, zeros: np.ndarray, active: np.ndarray, scratch: np.ndarray,
-    pooled: np.ndarray,
+    pooled: np.ndarray, pairs: np.ndarray, slots: np.ndarray,
 ) -> None:  # fmt: skip
     """Put a range of clouds through the trunk, under each of several networks.
 
@@ -146,13 +155,15 @@ def forward(
         zeros: the bias of a product that has none.
         active, scratch: room for one block's ReLU on the largest cloud, and for `cloud_neighbours`.
         pooled: [draws, clouds, fused width], filled with Σ ReLU(fused) / √n.
+        pairs: [points, k, pair features]. If there are any, the first of `graphs` is given.
+        slots: 0, 1, 2, ..., as many as the largest cloud has points.
     """
     k, axes = graphs.shape[2], coordinates.shape[1]
     for draw in range(len(weights)):
         for cloud in range(first, stop):
             start, points = offsets[cloud], offsets[cloud + 1] - offsets[cloud]
             graph = ahead(address(graphs), start * k)
-            if draw == 0:
+            if draw == 0 and not plan[0, PAIRS]:
                 position = ahead(address(coordinates), start * axes)
                 cloud_neighbours(points, axes, position, axes, k, tolerance, address(scratch), graph)
             record = ahead(address(records), start * records.shape[1] if keep else 0)
@@ -161,4 +172,5 @@ def forward(
                 plan, ahead(address(weights), draw * weights.shape[1]), address(zeros), k,
                 graph, graphs.shape[1] * k, record, address(active), address(scratch),
                 ahead(address(pooled), (draw * pooled.shape[1] + cloud) * pooled.shape[2]),
+                ahead(address(pairs), start * k * plan[0, PAIRS]), address(slots),
             )  # fmt: skip

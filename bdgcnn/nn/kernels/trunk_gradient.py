@@ -5,6 +5,7 @@ import numpy as np
 from bdgcnn.jit import compiled
 from bdgcnn.nn.kernels.gather_max import point_max_backward
 from bdgcnn.nn.kernels.matmul import add_column_sums, add_product, add_weight_gradient, affine
+from bdgcnn.nn.kernels.pairs import pair_maxima_backward
 from bdgcnn.nn.kernels.simd import (
     LANES,
     Pointer,
@@ -24,6 +25,7 @@ from bdgcnn.nn.kernels.trunk import (
     INPUTS,
     MIX_AT,
     OUTPUTS,
+    PAIRS,
     WEIGHTS_AT,
     add_rows,
     record_parts,
@@ -41,7 +43,8 @@ def _transpose(rows: int, columns: int, source: Pointer, out: Pointer) -> None:
 def transpose_weights(plan: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     """Copy the `weights` of the `plan` to the same places in `out`, with each matrix transposed.
 
-    An edge layer counts as two matrices: for xᵢ and for xⱼ − xᵢ. Biases are not copied.
+    An edge layer counts as two matrices: for xᵢ and for xⱼ − xᵢ. Its weights for pairs are copied as they
+    are, and biases not at all.
     """
     for row in range(len(plan)):
         inputs, width, at = plan[row, INPUTS], plan[row, OUTPUTS], plan[row, WEIGHTS_AT]
@@ -50,6 +53,8 @@ def transpose_weights(plan: np.ndarray, weights: np.ndarray, out: np.ndarray) ->
         if row < len(plan) - 1:
             second, mix = inputs * width, plan[row, MIX_AT] - at
             _transpose(inputs, width, ahead(source, second), ahead(target, second))
+            for at in range(2 * second, 2 * second + plan[row, PAIRS] * width):
+                target[at] = source[at]
             _transpose(width, width, ahead(source, mix), ahead(target, mix))
 
 
@@ -81,6 +86,7 @@ def _normalise_backward(
 def _cloud_backward(
     points: int, features: Pointer, plan: np.ndarray, transposed: Pointer, zeros: Pointer, k: int,
     graphs: Pointer, graph_step: int, record: Pointer, scratch: Pointer, d_pooled: Pointer, out: Pointer,
+    pairs: Pointer, slots: Pointer,
 ) -> None:  # fmt: skip
     """Add one cloud's gradient to `out`: through the pooling and the fusing layer, then block by block."""
     total, width, at = plan[-1, INPUTS], plan[-1, OUTPUTS], plan[-1, WEIGHTS_AT]
@@ -109,14 +115,19 @@ def _cloud_backward(
         _normalise_backward(points, width, normal, spread, d_own, d_sent)
 
         graph = ahead(graphs, graph_step * block if plan[block, GRAPH_AXES] else 0)
-        for i in range(points):
+        of_pairs, third = plan[block, PAIRS], second + inputs * width
+        if of_pairs:
+            pair_maxima_backward(
+                points, width, graph, k, sent, pairs, of_pairs, ahead(transposed, third), slots,
+                ahead(d_sent, points * width), d_own, d_sent, ahead(out, third),
+            )  # fmt: skip
+        for i in range(0 if of_pairs else points):
             d_max = ahead(d_own, i * width)
             point_max_backward(sent, width, ahead(graph, i * k), min(k, points), d_max, d_sent)
-
         x, x_row = (ahead(record, plan[block - 1, COLUMN]), total) if block else (features, inputs)
         add_weight_gradient(points, inputs, width, x, x_row, d_own, width, ahead(out, edge))
         add_weight_gradient(points, inputs, width, x, x_row, d_sent, width, ahead(out, second))
-        add_column_sums(points, width, d_own, width, ahead(out, edge + 2 * inputs * width))
+        add_column_sums(points, width, d_own, width, ahead(out, third + of_pairs * width))
         if block:
             d_x = ahead(d_hidden, plan[block - 1, COLUMN])
             add_product(points, width, inputs, d_own, width, ahead(transposed, edge), d_x, total)
@@ -129,11 +140,12 @@ def backward(
     features: np.ndarray, offsets: np.ndarray, first: int, stop: int,
     plan: np.ndarray, transposed: np.ndarray, graphs: np.ndarray, records: np.ndarray,
     zeros: np.ndarray, scratch: np.ndarray, d_pooled: np.ndarray, out: np.ndarray,
+    pairs: np.ndarray, slots: np.ndarray,
 ) -> None:  # fmt: skip
     """The gradient of one network's weights, summed over a range of clouds.
 
     Args:
-        features, offsets, first, stop, plan, zeros: as for `trunk.forward`.
+        features, offsets, first, stop, plan, zeros, pairs, slots: as for `trunk.forward`.
         transposed: the weights, from `transpose_weights`.
         graphs, records: as `trunk.forward` left them with `keep`.
         scratch: room for the gradients of the largest cloud's hidden features.
@@ -150,4 +162,5 @@ def backward(
             plan, address(transposed), address(zeros), k, ahead(address(graphs), start * k),
             graphs.shape[1] * k, ahead(address(records), start * records.shape[1]), address(scratch),
             ahead(address(d_pooled), cloud * d_pooled.shape[1]), address(out),
+            ahead(address(pairs), start * k * plan[0, PAIRS]), address(slots),
         )  # fmt: skip

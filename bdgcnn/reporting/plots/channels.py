@@ -82,7 +82,10 @@ def confusion_matrices(result: Performance, titles: list[str]) -> Figure:
 def conformal_sets(result: Performance, titles: list[str]) -> Figure:
     """Coverage and set size for each of the `titles`, and each size's share. `result` must have sets."""
     figure, (coverage, size, shares) = panels(3, 3, (max(4.6, 0.3 * len(titles)), 3.9))
-    coverage.axhline(1 - result.alpha, color=RED, ls="--", lw=1.2, label=f"target {1 - result.alpha:g}")
+    targets = [1 - channel.alpha for channel in result.channels]
+    coverage.stairs(
+        targets, np.arange(len(titles) + 1) - 0.5, baseline=None, color=RED, ls="--", lw=1.2, label="target"
+    )
     for axes, label, estimates in (
         (coverage, "Coverage", [channel.coverage for channel in result.channels]),
         (size, "Mean set size", [channel.set_size for channel in result.channels]),

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bdgcnn.reporting.plots.style import BLUE, ORANGE, RED, as_text, panels
+from bdgcnn.config import Config
+from bdgcnn.data.names import looks_like_energy
+from bdgcnn.expressions import needs
+from bdgcnn.reporting.plots.style import BLUE, ORANGE, RED, as_text, draw_bins, panels
 from bdgcnn.stats.performance import ObserverBin, Performance
-from bdgcnn.stats.weighted import Estimate
 
 # An efficiency from a handful of events is left blank.
 LARGEST_ERROR_SHOWN = 0.15
@@ -30,12 +31,14 @@ def binned_results(result: Performance, titles: list[str], observers: Sequence[s
         in_row = all_axes[columns * row : columns * (row + 1)]
         overall = in_row[0]
         by_channel = in_row[-1]
-        _draw(overall, bins, [part.accuracy for part in bins], color=BLUE, label="accuracy")
+        draw_bins(overall, bins, [part.accuracy for part in bins], color=BLUE, label="accuracy")
         if result.has_sets:
             overall.axhline(1 - result.alpha, color=RED, ls="--", lw=1)
-            _draw(overall, bins, [part.coverage for part in bins], color=ORANGE, marker="s", label="coverage")
+            draw_bins(
+                overall, bins, [part.coverage for part in bins], color=ORANGE, marker="s", label="coverage"
+            )
             size = in_row[1]
-            _draw(size, bins, [part.set_size for part in bins], color=BLUE)
+            draw_bins(size, bins, [part.set_size for part in bins], color=BLUE)
             size.set(xlabel=as_text(name), ylabel="Mean set size")
         overall.margins(y=0.2)
         overall.legend(ncols=2, loc="lower right")
@@ -43,15 +46,6 @@ def binned_results(result: Performance, titles: list[str], observers: Sequence[s
         _efficiency_table(by_channel, bins, titles)
         by_channel.set(xlabel=f"{as_text(name, 24)}, start of bin", title="Efficiency (%)")
     return figure
-
-
-def _draw(
-    axes: Axes, bins: list[ObserverBin], estimates: list[Estimate], marker: str = "o", **style: Any
-) -> None:
-    low, high = np.reshape([(part.low, part.high) for part in bins], (-1, 2)).T
-    values, errors = np.reshape(estimates, (-1, 2)).T
-    reach = (high - low) / 2
-    axes.errorbar((low + high) / 2, values, errors, reach, marker=marker, ls="none", elinewidth=1, **style)
 
 
 def _efficiency_table(axes: Axes, bins: list[ObserverBin], titles: list[str]) -> None:
@@ -68,13 +62,32 @@ def _efficiency_table(axes: Axes, bins: list[ObserverBin], titles: list[str]) ->
     axes.tick_params(length=0, labelsize=10)
 
 
+def display_columns(config: Config) -> list[int]:
+    """The two columns of `config` that place a point in a display, and then that of any energy.
+
+    The energy is `pairs.energy`; or a feature made of the branches of `sort_by`; or one of an energy-like
+    name.
+    """
+    points = config.points
+    if points.pairs.energy:
+        return [0, 1, points.feature_columns.stop]
+
+    def branches(text: str) -> set[str]:
+        return {name for name, _ in needs([text], points.define)[1]}
+
+    features = list(enumerate(map(branches, points.features), points.feature_columns.start))
+    found = [at for at, own in features if own and own == branches(points.sort_by or "0")]
+    found += [at for at, own in features if own and all(map(looks_like_energy, own))]
+    return [0, 1, *found[:1]]
+
+
 @dataclass(frozen=True)
 class Display:
     """One cloud, and what the network made of it.
 
     Attributes:
         where, channel: its file and entry in words, and its true channel.
-        position, shade: [points, 2] and [points], where to draw each point and what colours it.
+        position, energy: [points, 2] and [points], where to draw each point and how large; None for alike.
         mean, std: [channels], its probabilities and their spread over the draws.
         entropy: of the mean probabilities, in nats.
     """
@@ -82,25 +95,34 @@ class Display:
     where: str
     channel: int
     position: np.ndarray
-    shade: np.ndarray
+    energy: np.ndarray | None
     mean: np.ndarray
     std: np.ndarray
     entropy: float
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """[points]: the areas of the dots. They follow the energy, or its rank if it is a logarithm."""
+        if self.energy is None:
+            return np.full(len(self.position), 30.0)
+        if (self.energy > 0).all():
+            return 8 + 140 * self.energy / self.energy.max()
+        return 8 + 70 * ((1 + np.argsort(np.argsort(self.energy))) / len(self.energy)) ** 3
 
 
 def event_displays(displays: Sequence[Display], titles: list[str], labels: Sequence[str]) -> Figure:
     """A panel for each of the `displays`, with its true and likeliest channels named by `titles`.
 
-    `labels` are for the two axes and the colour.
+    `labels` are for the two axes and, if the points have one, the energy.
     """
     figure, all_axes = panels(len(displays), 4, (3.5, 4.0))
-    shades = np.concatenate([display.shade for display in displays])
-    scale = Normalize(shades.min(), shades.max())
-    for axes, display in zip(all_axes, displays, strict=True):
-        order = np.argsort(display.shade)
+    shades = [np.zeros(len(own.position)) if own.energy is None else own.energy for own in displays]
+    low, high = min(map(np.min, shades)), max(map(np.max, shades))
+    scale = LogNorm(low, high) if 0 < 100 * low < high else Normalize(low, high)
+    for axes, display, shade in zip(all_axes, displays, shades, strict=True):
+        order = np.argsort(shade)
         x, y = display.position[order].T
-        shade = display.shade[order]
-        dots = axes.scatter(x, y, 12 + 50 * scale(shade) ** 2, shade, norm=scale, cmap="viridis", lw=0)
+        dots = axes.scatter(x, y, display.sizes[order], shade[order], norm=scale, cmap="viridis", lw=0)
         guesses = [
             f"P({as_text(titles[channel], 14)}) = {display.mean[channel]:.2f} ± {display.std[channel]:.2f}"
             for channel in np.argsort(-display.mean)[:2]
@@ -112,5 +134,6 @@ def event_displays(displays: Sequence[Display], titles: list[str], labels: Seque
         axes.yaxis.label.set(y=0.5, ha="center")
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(5))
-    figure.colorbar(dots, ax=all_axes, label=as_text(labels[2]), aspect=40, pad=0.015)
+    if len(labels) > 2:
+        figure.colorbar(dots, ax=all_axes, label=as_text(labels[2]), aspect=40, pad=0.015)
     return figure

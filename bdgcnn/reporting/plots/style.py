@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,3 +83,16 @@ def with_error(value: float, *errors: float) -> str:
         return "n/a"
     digits = min(6, max(0, 1 - math.floor(math.log10(error)))) if error > 0 else 3
     return " ± ".join(f"{number:.{digits}f}" for number in (value, *errors))
+
+
+def draw_bins(
+    axes: Axes, bins: Sequence[Any], estimates: Sequence[tuple[float, float]], marker: str = "o", **style: Any
+) -> None:
+    """Draw on `axes` one of the `estimates` across each of the `bins`, which have a `low` and a `high`.
+
+    `marker` and `style` are matplotlib's.
+    """
+    low, high = np.reshape([(part.low, part.high) for part in bins], (-1, 2)).T
+    values, errors = np.reshape(estimates, (-1, 2)).T
+    reach = (high - low) / 2
+    axes.errorbar((low + high) / 2, values, errors, reach, marker=marker, ls="none", elinewidth=1, **style)

@@ -1,0 +1,48 @@
+"""Figures of the regressed targets."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy.special import ndtr
+
+from bdgcnn.reporting.plots.style import BLUE, GREY, RED, as_text, draw_bins, panels
+from bdgcnn.stats.performance import Performance
+from bdgcnn.stats.resolution import PULL_EDGES
+
+# metrics.json has them all.
+MOST_ROWS = 8
+
+
+def target_results(result: Performance, names: Sequence[str], observers: Sequence[str]) -> Figure:
+    """The targets of `result`, with those `names`, against their predicted values and the `observers`.
+
+    A row has response, resolution and coverage; and then the pulls, or their width.
+    """
+    targets = list(zip(names, result.targets, strict=True))
+    rows = [(name, own, f"predicted {name}", own.thirds) for name, own in targets]
+    rows += [
+        (name, own, *binned) for name, own in targets for binned in zip(observers, own.observers, strict=True)
+    ]
+    rows = rows[: max(MOST_ROWS, len(targets))]
+    figure, all_axes = panels(4 * len(rows), 4, (3.6, 3.0))
+    for row, (name, target, against, bins) in enumerate(rows):
+        what = "predicted / true" if target.is_ratio else "predicted − true"
+        shown = {
+            "response": (f"Median of {what}", float(target.is_ratio)),
+            "resolution": ("Half its central 68%", 0),
+            "coverage": ("Coverage", 1 - result.alpha),
+            "pull_width": ("Width of the pulls", 1),
+        }
+        for axes, (field, (label, ideal)) in zip(all_axes[4 * row :], shown.items(), strict=False):
+            axes.set_title(as_text(name, 24))
+            if field == "pull_width" and row < len(targets):
+                axes.stairs(target.pulls, PULL_EDGES, color=BLUE, lw=1.6)
+                axes.stairs(np.diff(ndtr(PULL_EDGES)), PULL_EDGES, color=GREY, ls="--", label="N(0, 1)")
+                axes.set(xlabel="Pull", ylabel="Share of events")
+                axes.legend(loc="upper right", handlelength=1)
+                continue
+            axes.axhline(ideal, color=RED, ls="--", lw=1)
+            draw_bins(axes, bins, [getattr(part.quality, field) for part in bins], color=BLUE)
+            axes.set(xlabel=as_text(against, 28), ylabel=label)
+    return figure

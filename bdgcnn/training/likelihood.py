@@ -1,0 +1,86 @@
+"""The probability of an event's label and targets, given a network's outputs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bdgcnn.config import Config
+from bdgcnn.stats.regression import LOG_WIDTH_LIMIT
+
+
+def _of_the_mixture(log_likelihoods: Tensor) -> Tensor:
+    """−ln of the mean likelihood over the first axis, which is the draws."""
+    draws = len(log_likelihoods)
+    return -log_likelihoods[0] if draws == 1 else math.log(draws) - log_likelihoods.logsumexp(dim=0)
+
+
+def label_nll(logits: Tensor, labels: Tensor, noise: float) -> Tensor:
+    """[events]: minus the log of each label's probability, −ln((1 − ε) p + ε (1 − p) / (channels − 1)).
+
+    Args:
+        logits: [draws, events, channels]. p is their softmax at the label, averaged over the draws.
+        labels: [events], the channels that the labels name.
+        noise: ε, the share of the labels that are wrong. Those name any other channel equally often.
+    """
+    nll = _of_the_mixture(logits.log_softmax(dim=2).take_along_dim(labels.view(1, -1, 1), dim=2).squeeze(2))
+    if not noise or logits.shape[2] == 1:
+        return nll
+    stray = noise / (logits.shape[2] - 1)
+    return -torch.log(stray + (1 - noise - stray) * torch.exp(-nll))
+
+
+def _gaussians(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The means and the logarithms of the widths."""
+    means, raw = outputs.tensor_split(2, dim=-1)
+    return means, LOG_WIDTH_LIMIT * torch.tanh(raw / LOG_WIDTH_LIMIT)
+
+
+def target_nll(outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
+    """[events, targets]: the Gaussian NLL, less its constant, and 0 where a target is not known.
+
+    Args:
+        outputs: [draws, events, 2 × targets], the means and then what gives the widths.
+        truths: [events, targets], scaled; NaN where one is not known.
+        is_steadied: multiply each by its width, held fixed (β-NLL with β = ½; Seitzer et al. 2022,
+            arXiv:2203.09168). The optimum stays, and the events that are measured best no longer drown the
+            gradient of the others.
+    """
+    means, log_widths = _gaussians(outputs)
+    pulls = (truths.nan_to_num(0.0) - means) * torch.exp(-log_widths)
+    nll = _of_the_mixture(-0.5 * pulls.square() - log_widths)
+    if is_steadied:
+        nll = nll * log_widths.detach().exp().mean(dim=0)
+    return nll * truths.isfinite()
+
+
+class Likelihood:
+    """That of the channels and targets of `config`.
+
+    An event's truths are its channel's position and then its scaled targets, all as floats.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._channels = len(config.channels)
+        self._noise = config.training.label_noise
+        # With no channels, there is nothing to weigh a single target against.
+        is_alone = not config.classifies and len(config.targets) == 1
+        self.target_weights = [1.0 if is_alone else target.weight for target in config.targets.values()]
+
+    def nll(self, outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
+        """[events], from `outputs[draws, events, ·]` and `truths`. `is_steadied` is for `target_nll`."""
+        nll = label_nll(outputs[:, :, : self._channels], truths[:, 0].long(), self._noise)
+        if self.target_weights:
+            of_targets = target_nll(outputs[:, :, self._channels :], truths[:, 1:], is_steadied)
+            nll = nll + sum(
+                weight * own for weight, own in zip(self.target_weights, of_targets.T, strict=True)
+            )
+        return nll
+
+    def simulate(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+        """Truths drawn by `generator` from what the first draw of `outputs` predicts."""
+        logits, of_targets = outputs[0].tensor_split([self._channels], dim=1)
+        labels = torch.multinomial(logits.softmax(dim=1), 1, generator=generator)
+        means, log_widths = _gaussians(of_targets)
+        noise = torch.randn(means.shape, generator=generator, device=means.device)
+        return torch.cat([labels.to(means.dtype), means + log_widths.exp() * noise], dim=1)
