@@ -1,11 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 LOWEST_VENV ?= .venv-lowest
+WHEELS ?= .wheels
+NODE_PYTHON ?= 3.12
+# These come without what they need, which is torch and its like.
+NOT_ON_A_NODE = bayesian-torch filelock pyhf ruamel.yaml vector weaver-core
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 # No spinning threads; and the modules that tests use are compiled once, since the install leaves that out.
 FOR_TESTS = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
-.PHONY: demo install test test-cluster test-lowest lint docs benchmark error-bars
+.PHONY: demo install test test-cluster test-lowest lint docs benchmark error-bars wheels gpu-check
 
 demo: install
 	$(VENV)/bin/bdgcnn demo $(ARGS)
@@ -36,6 +40,20 @@ error-bars: install
 
 benchmark: $(VENV)/.installed-benchmark
 	$(VENV)/bin/python scripts/benchmark.py $(ARGS)
+
+# For a GPU node with no network: `make wheels` where there is one, and then `make gpu-check` on the node.
+wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(NODE_PYTHON) --dest $(WHEELS) \
+		$(foreach tag,_2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) $(NOT_ON_A_NODE)
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version $(NODE_PYTHON) --dest $(WHEELS) \
+		$(foreach tag,_2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) uproot pydantic jsonschema jsonpatch
+	rm $(WHEELS)/numpy-*
+
+# With the node's own Python, and so its own torch. The wheels go into a folder of their own.
+gpu-check:
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(WHEELS)/site $(WHEELS)/*.whl)
+	$(FOR_TESTS) PYTHONPATH=$(CURDIR):$(CURDIR)/$(WHEELS)/site $(PYTHON) scripts/benchmark.py gpu-check $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

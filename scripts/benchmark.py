@@ -13,9 +13,9 @@ def main() -> None:
         "what",
         nargs="?",
         default="speed",
-        choices=["speed", "scale", "match", "error-bars", "gold-standard"],
+        choices=["speed", "scale", "match", "error-bars", "gold-standard", "gpu-check"],
         help="speed against the peers; time and memory against events; quality against ParticleNet and ParT; "
-        "the posterior's width against retraining; each method against NUTS",
+        "the posterior's width against retraining; each method against NUTS; the CUDA tests and speed",
     )
     parser.add_argument("--config", default=str(REPOSITORY / "configs" / "demo.yaml"))
     parser.add_argument("--set", dest="settings", metavar="KEY=VALUE", action="append", default=[])
@@ -23,7 +23,7 @@ def main() -> None:
         "--file", default=str(REPOSITORY / "data" / "balanced_1.root"), help="events to score"
     )
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
-    parser.add_argument("--draws", type=int, help="default: 64 for speed, 4 for scale")
+    parser.add_argument("--draws", type=int, help="default: 32 for speed, 4 for scale")
     parser.add_argument(
         "--shared", type=Path, default=REPOSITORY.parent / "shared", help="the public samples"
     )

@@ -11,7 +11,7 @@ from bdgcnn.io.sources import Files, Source, find_sources, given_sources
 from bdgcnn.model import GivenRun, Run, as_run
 from bdgcnn.model.scoring import Scorer, checked_draws
 from bdgcnn.onnx.events import Event, hard_events, real_events
-from bdgcnn.onnx.frozen import check_size
+from bdgcnn.onnx.size import check_size
 from bdgcnn.outputs import atomic_file, check_outputs, output_path, to_json
 from bdgcnn.progress import log
 

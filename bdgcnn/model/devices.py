@@ -101,7 +101,9 @@ def torch_settings(network: BayesianDGCNN, device: torch.device) -> Iterator[Non
     threads = torch.get_num_threads()
     # The compiled trunk has its own threads; torch's would only spin beside them.
     torch.set_num_threads(1 if network.compiled_trunk and device.type == "cpu" else granted_cores())
-    switch = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+    # Beside the GPU's kernels, no operation is left whose sums could come in another order.
+    is_plain = device.type == "cuda" and not network.has_gpu_kernels(network.fuse.mean)
+    switch = is_plain and not torch.are_deterministic_algorithms_enabled()
     if switch:
         torch.use_deterministic_algorithms(True, warn_only=True)
     try:

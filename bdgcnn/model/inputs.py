@@ -9,9 +9,10 @@ from torch import Tensor
 
 from bdgcnn.config import Config
 from bdgcnn.data.sample import Sample
-from bdgcnn.data.scaling import NO_SCALING, Scaling
+from bdgcnn.data.scaling import LINEAR_RANGE, NO_SCALING, Scaling
 from bdgcnn.model.pairs import joins_two, pair_values, scaled_pairs
 from bdgcnn.nn.architecture import GRID_TOLERANCE
+from bdgcnn.nn.backends.checked import first_graph
 from bdgcnn.nn.clouds import Clouds, send
 from bdgcnn.nn.graph import knn
 from bdgcnn.stats.regression import LOG_WIDTH_LIMIT, Regressed
@@ -39,29 +40,29 @@ class Inputs:
     target_scaling: Scaling = NO_SCALING
 
     def clouds(self, batch: Sample, device: torch.device = CPU) -> Clouds:
-        """The scaled clouds of a `batch` from `Sample.take`, on `device`.
+        """The scaled clouds of a `batch` from `Sample.take`, on `device`."""
+        return self.clouds_of(batch.rows, send(torch.from_numpy(batch.points), device))
+
+    def clouds_of(self, rows: np.ndarray, points: Tensor) -> Clouds:
+        """The scaled clouds of those `rows`, on the device of their `points`.
 
         Coordinates are not scaled, since they define the distance.
         """
         spec = self.config.points
         features = spec.feature_columns
-        sizes = batch.rows["size"]
+        ptr, event_x = np.append(0, np.cumsum(rows["size"])), self.event_scaling.apply(rows["event_features"])
         clouds = Clouds(
-            x=torch.from_numpy(self.point_scaling[features].apply(batch.points[:, features])),
-            pos=torch.from_numpy(batch.points[:, : features.start].copy()),
-            ptr=torch.from_numpy(np.concatenate([[0], np.cumsum(sizes)])),
-            event_x=torch.from_numpy(self.event_scaling.apply(batch.rows["event_features"])),
-            largest=int(sizes.max()),
-        ).to(device)
-        if not spec.pairs.expressions:
-            return clouds
-        return self.with_pairs(
-            clouds, send(torch.from_numpy(batch.points[:, features.stop :].copy()), device)
+            x=scaled(points[:, features], self.point_scaling[features]),
+            pos=points[:, : features.start].contiguous(),
+            ptr=send(torch.from_numpy(ptr), points.device),
+            event_x=send(torch.from_numpy(event_x), points.device),
+            largest=int(rows["size"].max()),
         )
+        return self.with_pairs(clouds, points[:, features.stop :]) if spec.pairs.expressions else clouds
 
     def with_pairs(self, clouds: Clouds, ends: Tensor) -> Clouds:
         """The `clouds` with their first graph and its edges' features, from the pairs' columns `ends`."""
-        graph = knn(clouds.pos, clouds.ptr, self.config.model.k, GRID_TOLERANCE, clouds.largest)
+        graph = first_graph(clouds, self.config.model.k)
         values = pair_values(self.config.points.pairs, ends, graph)
         return replace(clouds, graph=graph.table, pairs=scaled_pairs(values, graph, self.pair_scaling))
 
@@ -94,6 +95,16 @@ class Inputs:
     def target_units(self, rows: np.ndarray) -> np.ndarray:
         """[rows, targets]: what a step of 1 in a scaled target is worth in each of those `rows`."""
         return self.target_scaling.spread * np.abs(rows["references"])
+
+
+def scaled(values: Tensor, scaling: Scaling) -> Tensor:
+    """`Scaling.apply` for a tensor of `values` on any device, under that `scaling`."""
+    if values.is_cpu:
+        return torch.from_numpy(scaling.apply(values.numpy()))
+    centre, spread = send(torch.from_numpy(np.stack([scaling.centre, scaling.spread])), values.device)
+    z = (values - centre) / spread
+    linear = z.clamp(-LINEAR_RANGE, LINEAR_RANGE)
+    return linear + (z - linear).clamp(-1e30, 1e30).asinh()
 
 
 def batches(sample: Sample, chosen: np.ndarray, draws: int) -> Iterator[np.ndarray]:

@@ -14,31 +14,14 @@ from bdgcnn.config.channels import Channels
 from bdgcnn.data.ranges import Distributions
 from bdgcnn.data.sample import Sample
 from bdgcnn.errors import Diverged
-from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.inputs import Inputs, batches
 from bdgcnn.model.members import Member, by_fold, draw_places, fold_rows
 from bdgcnn.model.reference import Reference
-from bdgcnn.nn import Clouds
+from bdgcnn.model.stacks import MemberDraws, Stack
 from bdgcnn.stats.conformal import CalibrationEvents
 from bdgcnn.stats.predictions import Predictions, probabilities
 from bdgcnn.stats.regression import Regressed
 from bdgcnn.stats.unusual import Usual
-
-
-class MemberDraws(NamedTuple):
-    """One member's part of some draws.
-
-    Attributes:
-        member: whose posterior they come from.
-        places: their positions among all the draws.
-        weights: [networks, ·]: one network for each place or, of a point estimate, one for all.
-        trunks: those of the `weights` whose trunk must be run: all, or the first if all have its trunk.
-    """
-
-    member: Member
-    places: np.ndarray
-    weights: Tensor
-    trunks: Tensor
 
 
 class Outputs(NamedTuple):
@@ -67,17 +50,20 @@ class Draws:
     def __init__(self, members: Sequence[Member], count: int) -> None:
         self.count = count
         self._members = members
-        self.parts: dict[int, MemberDraws] = {}
         self._channel_count = len(members[0].config.channels)
         self._output_count = members[0].network.architecture.classes
-        for index, places in draw_places(members, count).items():
-            member = members[index]
-            distinct = member.config.posterior.distinct_networks(len(places))
-            with torch_settings(member.network, member.device):
-                weights = member.posterior.draws(member.config.seed, distinct)
-            trunks = weights[:, : member.network.architecture.trunk_size]
-            is_shared = bool((trunks == trunks[0]).all())
-            self.parts[index] = MemberDraws(member, places, weights, weights[:1] if is_shared else weights)
+        self.parts = {
+            index: MemberDraws.of(members[index], places)
+            for index, places in draw_places(members, count).items()
+        }
+        #: By fold, one for each architecture.
+        self.stacks: dict[int, list[Stack]] = {}
+        for fold, positions in by_fold(members).items():
+            alike = defaultdict(list)
+            for place, index in enumerate(positions):
+                if index in self.parts:
+                    alike[members[index].network.architecture].append((place, self.parts[index]))
+            self.stacks[fold] = [Stack.of(parts) for parts in alike.values()]
 
     @property
     def distinct(self) -> int:
@@ -100,33 +86,20 @@ class Draws:
                 clouds = inputs.clouds(
                     batch if len(rows) == len(batch) else batch.take(rows), self._members[0].device
                 )
-                logits[:, rows], embeddings = self._outputs(clouds, members)
-                for place, embedding in embeddings.items():
-                    parts[place].append(embedding)
+                for stack in self.stacks[self._members[members[0]].fold or 0]:
+                    logits[stack.places[:, None], rows], embeddings = stack.outputs(clouds)
+                    for place, embedding in embeddings.items():
+                        parts[place].append(embedding)
                 order.append(rows)
+            if not np.isfinite(logits).all():
+                raise Diverged("The network's output is not finite: its training diverged.")
             back = np.argsort(np.concatenate(order))
-            joined = {place: torch.cat(own)[back] for place, own in parts.items()}
+            joined = {
+                place: own[0] if len(own) == 1 else torch.cat(own)[back]
+                for place, own in sorted(parts.items())
+            }
             logits, of_targets = np.split(logits, [self._channel_count], axis=2)
             yield Outputs(batch, positions, logits, inputs.regressed(of_targets, batch.rows), joined)
-
-    def _outputs(self, clouds: Clouds, members: list[int]) -> tuple[np.ndarray, dict[int, Tensor]]:
-        """All the outputs, and the embeddings, of `clouds` under the `members` at those positions."""
-        # An embedding ends with the cloud's mean features, since LayerNorm hides how far out those lie.
-        means = torch.segment_reduce(clouds.x.double(), "mean", offsets=clouds.ptr, unsafe=True)
-        logits = np.empty((self.count, len(clouds), self._output_count))
-        embeddings = {}
-        drawn = {place: self.parts[index] for place, index in enumerate(members) if index in self.parts}
-        for place, (member, places, weights, trunks) in drawn.items():
-            with torch.no_grad(), torch_settings(member.network, member.device):
-                pooled = member.network.embed(clouds, trunks, torch.float64)
-                own = member.network.classify(pooled.expand(len(weights), -1, -1), weights)
-                hidden = member.network.first_head_layer(pooled[:1], weights[:1])[0]
-                embeddings[place] = torch.cat([hidden, means], dim=1)
-            logits[places] = own.cpu().numpy()
-            logits[places, :, : self._channel_count] /= member.temperature
-        if not np.isfinite(logits).all():
-            raise Diverged("The network's output is not finite: its training diverged.")
-        return logits, embeddings
 
 
 @dataclass(frozen=True)

@@ -70,16 +70,18 @@ class Clouds:
 
         `sizes[clouds]` are those of its clouds, on the host.
         """
-        offsets = np.append(0, np.cumsum(sizes)).tolist()
-        for first, stop in pairwise(accumulate(counts, initial=0)):
-            points = slice(offsets[first], offsets[stop])
-            part = Clouds(
-                self.x[points], self.pos[points], self.ptr[first : stop + 1] - points.start,
-                self.event_x[first:stop], int(sizes[first:stop].max()),
-            )  # fmt: skip
+        offsets, bounds = np.append(0, np.cumsum(sizes)), list(accumulate(counts, initial=0))
+        # All the parts' offsets in one copy, since a GPU would need a launch for each.
+        own = np.concatenate([offsets[first : stop + 1] - offsets[first] for first, stop in pairwise(bounds)])
+        ptrs = send(torch.from_numpy(own), self.ptr.device).split([count + 1 for count in counts])
+        points = np.diff(offsets[bounds]).tolist()
+        parts = self.x.split(points), self.pos.split(points), ptrs, self.event_x.split(counts)
+        for x, pos, ptr, event_x, (first, stop) in zip(*parts, pairwise(bounds), strict=True):
+            part = Clouds(x, pos, ptr, event_x, int(sizes[first:stop].max()))
             if self.graph is not None and self.pairs is not None:
+                span = slice(int(offsets[first]), int(offsets[stop]))
                 part = replace(
-                    part, graph=(self.graph[points] - points.start).clamp(min=-1), pairs=self.pairs[points]
+                    part, graph=(self.graph[span] - span.start).clamp(min=-1), pairs=self.pairs[span]
                 )
             yield part
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bdgcnn.nn.architecture import Architecture
+from bdgcnn.nn.backends.checked import fits_gpu, gpu_trunk
 from bdgcnn.nn.backends.cpu import CompiledTrunk
 from bdgcnn.nn.backends.plain import EdgeBlock, PlainTrunk, normalise
 from bdgcnn.nn.clouds import Clouds
@@ -77,6 +78,10 @@ class BayesianDGCNN(nn.Module):
         names = [layer.name for layer in self.architecture.layers]
         return dict(zip(names, bayesian_layers(self), strict=True))
 
+    def has_gpu_kernels(self, tensor: Tensor) -> bool:
+        """Whether Triton's kernels run its trunk, for inputs that are like `tensor` in type and device."""
+        return tensor.is_cuda and tensor.dtype == torch.float32 and fits_gpu(self.architecture)
+
     def forward(self, data: Clouds | Any) -> Tensor:
         """Logits [clouds, classes] under one draw. `data` is `Clouds`, or a PyG `Data` or `Batch`."""
         clouds = data if isinstance(data, Clouds) else Clouds.from_pyg(data)
@@ -115,6 +120,8 @@ class BayesianDGCNN(nn.Module):
         trunk_weights = weights[:, : self.architecture.trunk_size]
         if self.compiled_trunk and has_kernels(clouds.x) and not clouds.x.requires_grad:
             pooled = self.compiled_trunk(clouds, trunk_weights.float().cpu())
+        elif self.has_gpu_kernels(clouds.x) and not clouds.x.requires_grad:
+            pooled = gpu_trunk(self.architecture, self.plain_trunk, clouds, trunk_weights.float())
         else:
             pooled = self.plain_trunk(clouds, trunk_weights)
         dtype = dtype or weights.dtype
@@ -127,11 +134,15 @@ class BayesianDGCNN(nn.Module):
         with use_weights(self.head, weights[:, self.architecture.trunk_size :].to(embedding.dtype)):
             return self.head(embedding)
 
-    def first_head_layer(self, embedding: Tensor, weights: Tensor) -> Tensor:
-        """The output [draws, clouds, width] of the head's first layer, before its ReLU.
+    def hidden_layers(self, embedding: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The output of the head's first layer before its ReLU, and the input of its last.
 
-        It is the space in which unknown events stand out best. `embedding` and `weights` are as for
-        `classify`.
+        The first is the space in which unknown events stand out best. Both are [draws, clouds, ·].
+        `embedding` and `weights` are as for `classify`.
         """
+        first, *later = self.head.layers
         with use_weights(self.head, weights[:, self.architecture.trunk_size :].to(embedding.dtype)):
-            return self.head.layers[0](embedding)
+            x = start = first(embedding)
+            for layer in later[:-1]:
+                x = layer(x.relu())
+        return start, x.relu() if later else embedding

@@ -9,7 +9,6 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from bdgcnn.expressions import needs
 from bdgcnn.model.scoring import Scorer
-from bdgcnn.onnx.frozen import freeze
 from bdgcnn.onnx.graph import IR_VERSION, OPSET, Graph, declare
 from bdgcnn.onnx.inputs import FOLD, Cloud, declare_inputs, prepare_cloud
 from bdgcnn.onnx.network import network_outputs
@@ -49,15 +48,13 @@ def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
 
 def _draws(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int) -> str:
     """The outputs [draws, ·] of the networks of that `fold`."""
-    stacked = []
-    place_of_draw = np.empty(scorer.draws, np.int64)
-    networks = 0
-    for stack in freeze(scorer.networks, scorer.model.temperature, fold):
-        stacked.append(network_outputs(graph, cloud, scorer.model.inputs, stack))
-        for draw, network in stack.network_of_draw.items():
-            place_of_draw[draw] = networks + network
-        networks += len(stack)
-    return graph.pick(graph.op("Concat", *stacked, axis=0), place_of_draw, 0)
+    stacks = scorer.networks.stacks[fold]
+    stacked = [network_outputs(graph, cloud, scorer.model.inputs, stack) for stack in stacks]
+    return graph.pick(
+        graph.op("Concat", *stacked, axis=0),
+        np.argsort(np.concatenate([stack.places for stack in stacks])),
+        0,
+    )
 
 
 def _draws_if_in_fold(graph: Graph, cloud: Cloud, scorer: Scorer, fold: int, given: str) -> str:

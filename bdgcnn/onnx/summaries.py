@@ -35,7 +35,8 @@ def summaries(graph: Graph, outputs: str, cloud: Cloud, scorer: Scorer) -> list[
     """
     found = []
     if scorer.config.classifies:
-        draws = graph.op("Softmax", graph.pick(outputs, range(len(scorer.model.channels)), 1), axis=1)
+        logits = graph.pick(outputs, range(len(scorer.model.channels)), 1)
+        draws = graph.op("Softmax", graph.op("Div", logits, graph.constant(scorer.model.temperature)), axis=1)
         found += _of_channels(graph, draws, cloud.is_scored, scorer)
     for at, name in enumerate(scorer.config.targets):
         for suffix, value in _of_target(graph, outputs, cloud, scorer, at).items():

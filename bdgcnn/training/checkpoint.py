@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from bdgcnn.config import Config
 from bdgcnn.data.splits import rounded_weights
@@ -143,7 +144,7 @@ class Checkpoint:
         """Write the file, with `state` as the latest of the member with that `number`."""
         with self._lock:
             # A copy, since this member trains on while another one writes the file.
-            self.states[number] = copy.deepcopy(state)
+            self.states[number] = tree_map_only(torch.Tensor, torch.Tensor.cpu, copy.deepcopy(state))
             self._write()
 
     def mark_diverged(self) -> None:

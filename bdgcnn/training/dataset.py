@@ -1,10 +1,12 @@
 """The cached sample in its four splits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bdgcnn.config import Config
 from bdgcnn.data.cache import ROWS_AT_ONCE, cached_sample, hashes_of
@@ -26,6 +28,8 @@ from bdgcnn.stats.weighted import effective_count
 MOST_VALIDATION_EVENTS = 20_000
 MOST_POINTS_FOR_SCALING = 1_000_000
 FEWEST_EVENTS_OF_A_TARGET = 5
+# Of a GPU's, for the points at one value of the systematics.
+SHARE_OF_FREE_MEMORY = 0.2
 # Each takes 17 bytes of the run. Past this many, rows that were dropped are not recorded.
 MOST_DROPPED_ROWS = 2_000_000
 
@@ -55,6 +59,7 @@ class Dataset:
     calibration: np.ndarray
     test: np.ndarray
     earlier: SeenEvents | None
+    _on_card: dict[int, np.ndarray | Tensor] = field(default_factory=dict)
 
     @classmethod
     def for_training(cls, stream: EventStream) -> "Dataset":
@@ -151,6 +156,13 @@ class Dataset:
     def across_systematics(self, turn: int = 0) -> Sample:
         """The rows, each at random values of the systematics. Another `turn` gives other values."""
         return self.varied[turn % len(self.varied)] if self.varied else self.sample
+
+    def points_for(self, sample: Sample, device: torch.device) -> np.ndarray | Tensor:
+        """The points of one `sample` from `across_systematics`: on `device`, if that is a GPU with room."""
+        if device.type == "cuda" and id(sample) not in self._on_card:
+            fits = sample.points.nbytes < SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+            self._on_card[id(sample)] = torch.tensor(sample.points, device=device) if fits else sample.points
+        return self._on_card[id(sample)] if device.type == "cuda" else sample.points
 
     def recorded_in(self, config: Config) -> Config:
         """`config` with the very files that were used, so that it means the same from any folder."""

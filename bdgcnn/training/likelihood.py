@@ -23,7 +23,9 @@ def label_nll(logits: Tensor, labels: Tensor, noise: float) -> Tensor:
         labels: [events], the channels that the labels name.
         noise: ε, the share of the labels that are wrong. Those name any other channel equally often.
     """
-    nll = _of_the_mixture(logits.log_softmax(dim=2).take_along_dim(labels.view(1, -1, 1), dim=2).squeeze(2))
+    # A mask, since a gather's gradient is a scatter, which a GPU sums in any order.
+    is_named = labels.unsqueeze(1) == torch.arange(logits.shape[2], device=logits.device)
+    nll = _of_the_mixture((logits.log_softmax(dim=2) * is_named).sum(dim=2))
     if not noise or logits.shape[2] == 1:
         return nll
     stray = noise / (logits.shape[2] - 1)
@@ -69,7 +71,7 @@ class Likelihood:
 
     def nll(self, outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
         """[events], from `outputs[draws, events, ·]` and `truths`. `is_steadied` is for `target_nll`."""
-        nll = label_nll(outputs[:, :, : self._channels], truths[:, 0].long(), self._noise)
+        nll = label_nll(outputs[:, :, : self._channels], truths[:, 0], self._noise)
         if self.target_weights:
             of_targets = target_nll(outputs[:, :, self._channels :], truths[:, 1:], is_steadied)
             nll = nll + sum(

@@ -2,10 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing
 from functools import partial
 from threading import Event
+
+import torch
 
 from bdgcnn.cores import granted_cores, in_lanes
 from bdgcnn.model.devices import torch_settings
@@ -22,6 +25,7 @@ from bdgcnn.training.trainer import Trainer
 
 # With the step under way and the write, a kill then loses less than five minutes.
 SECONDS_BETWEEN_SAVES = 240.0
+MEMBERS_ON_A_GPU = 8
 
 
 class TrainingLoop:
@@ -65,30 +69,62 @@ class TrainingLoop:
             self.stop.deferring(),
             progress_bar(steps_left, "training", "step") as self._bar,
         ):
-            in_lanes(self._fit_member, waiting, max(1, min(lanes, len(waiting))))
+            if first.device.type == "cuda" and self.team.size == 1:
+                self._in_turns(waiting, first.device)
+            else:
+                in_lanes(self._in_a_lane, waiting, max(1, min(lanes, len(waiting))))
 
-    def _fit_member(self, number: int, abandoned: Event) -> None:
+    def _in_a_lane(self, number: int, abandoned: Event) -> None:
+        member = self.trainers[number].member
+        # Again in each lane, since MKL keeps its number of threads by thread.
+        with torch_settings(member.network, member.device), closing(self._steps(number)) as steps:
+            for _ in steps:
+                # Read first: a lane that has stopped for a signal sets it, and this one must then save too.
+                gave_up = abandoned.is_set()
+                self._save_or_stop(number, self.team)
+                if gave_up:
+                    raise CancelledError
+
+    def _in_turns(self, waiting: list[int], device: torch.device) -> None:
+        """One thread queues a step of each member in turn. On their own streams, the steps run at once."""
+        active: dict[int, tuple[torch.cuda.Stream, Generator[None]]] = {}
+        torch.cuda.synchronize(device)
+        with (
+            torch.cuda.device(device),
+            torch.cuda.stream(torch.cuda.current_stream(device)),
+            ExitStack() as stack,
+        ):
+            stack.callback(torch.cuda.synchronize)
+            while waiting or active:
+                while waiting and len(active) < MEMBERS_ON_A_GPU:
+                    number = waiting.pop(0)
+                    active[number] = torch.cuda.Stream(), stack.enter_context(closing(self._steps(number)))
+                for number, (stream, steps) in list(active.items()):
+                    torch.cuda.set_stream(stream)
+                    if next(steps, "finished"):
+                        del active[number]
+                        continue
+                    try:
+                        self._save_or_stop(number, self.team)
+                    except Stopped:
+                        torch.cuda.synchronize()
+                        for other in active:
+                            self._save(other)
+                        raise
+
+    def _steps(self, number: int) -> Generator[None]:
+        """Train one member. It yields wherever the member can be saved."""
         trainer = self.trainers[number]
         self._saved[number] = time.monotonic()
-
-        def after_step() -> None:
-            self._bar.update()
-            # Read first: a lane that has stopped for a signal sets it, and this one must then save too.
-            gave_up = abandoned.is_set()
-            self._save_or_stop(number, self.team)
-            if gave_up:
-                raise CancelledError
-
-        # Again in each lane, since MKL keeps its number of threads by thread.
-        with (
-            torch_settings(trainer.member.network, trainer.member.device),
-            journal(trainer, number, self.checkpoint.path.parent if self.checkpoint else None) as note,
-        ):
-            for record in trainer.epochs(after_step):
-                record["elapsed"] = time.perf_counter() - self._began
-                self._save(number)
-                note(record)
-                self._save_or_stop(number, self.team)
+        with journal(trainer, number, self.checkpoint.path.parent if self.checkpoint else None) as note:
+            for record in trainer.train():
+                if record:
+                    record["elapsed"] = time.perf_counter() - self._began
+                    self._save(number)
+                    note(record)
+                else:
+                    self._bar.update()
+                yield
 
     def finish(self) -> list[Member]:
         """What each method does after the epochs, on the leader alone."""

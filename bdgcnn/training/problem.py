@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bdgcnn.cores import one_ahead
-from bdgcnn.data.augment import Augmenter
+from bdgcnn.data.sample import Sample
 from bdgcnn.hashing import uniform
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import Member
@@ -18,12 +18,13 @@ from bdgcnn.nn.clouds import Clouds, send
 from bdgcnn.posterior.base import Batch
 from bdgcnn.stats.reliability import NEGATIVE_WEIGHT_NLL_CAP
 from bdgcnn.stats.weighted import effective_count
+from bdgcnn.training.augment import Augmenter, Picked
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.likelihood import Likelihood
 from bdgcnn.training.team import Team
 
 # Batches are gathered and scaled many at a time, which takes fewer calls and leaves the GIL to the training.
-POINTS_PREPARED_AT_ONCE = 200_000
+POINTS_PREPARED_AT_ONCE = {"cpu": 200_000, "cuda": 2_000_000}
 
 
 def bootstrap_weights(event_hashes: np.ndarray, seed: int) -> np.ndarray:
@@ -33,6 +34,17 @@ def bootstrap_weights(event_hashes: np.ndarray, seed: int) -> np.ndarray:
     weight.
     """
     return -np.log(uniform(event_hashes, seed))
+
+
+class _Group(NamedTuple):
+    """The host's part of some batches, which have those `sizes`. The first few may be `done` already."""
+
+    sample: Sample
+    picked: Picked
+    truths: np.ndarray
+    event_weights: np.ndarray
+    sizes: list[int]
+    done: int
 
 
 class Classification:
@@ -58,7 +70,9 @@ class Classification:
         self.effective_events = effective_count(event_weights)
         self._mean_weight = event_weights.mean()
         own_size = math.ceil(self.config.training.batch_size / team.size)
-        self._together = math.ceil(POINTS_PREPARED_AT_ONCE / (own_size * dataset.sample.rows["size"].mean()))
+        self._together = math.ceil(
+            POINTS_PREPARED_AT_ONCE[member.device.type] / (own_size * dataset.sample.rows["size"].mean())
+        )
         self._augment = Augmenter(self.config)
         self._team = team
         self._bootstrapped = bootstrapped
@@ -81,7 +95,11 @@ class Classification:
 
     def epoch(self, index: int, augmented: bool = True, first: int = 0) -> Iterator[Batch]:
         """The batches of epoch `index`, from its batch `first` on, `augmented` as the config says or not."""
-        return chain.from_iterable(one_ahead(self._prepare(index, augmented, first)))
+        groups = self._groups(index, augmented, first)
+        if self.member.device.type == "cpu":
+            return chain.from_iterable(one_ahead(map(self._batches, groups)))
+        # A GPU's work is queued by the thread whose stream it is on.
+        return chain.from_iterable(map(self._batches, one_ahead(groups)))
 
     def resumable(self, epochs: range, tensors: list[Tensor]) -> Iterator[tuple[int, Batch]]:
         """The batches of those `epochs` that are not yet done, each with the number of events before it.
@@ -103,7 +121,7 @@ class Classification:
             for batch in self.watched(counted(self.epoch(epoch, first=kept["steps"] % self.steps_per_epoch))):
                 yield kept["events"] - len(batch.event_weights), batch
 
-    def _prepare(self, index: int, augmented: bool, first: int) -> Iterator[list[Batch]]:
+    def _groups(self, index: int, augmented: bool, first: int) -> Iterator[_Group]:
         """An epoch's batches, in the groups that are prepared together."""
         team = self._team
         order = np.random.default_rng([self.order_seed, index]).permutation(self.dataset.train)
@@ -114,27 +132,30 @@ class Classification:
             # A rank with no event in a batch still takes the step, on one that weighs nothing.
             group = [share if len(share) else order[:1] for share in shares]
             sizes = [len(part) for part in group]
-            sample = self.dataset.across_systematics(self.order_seed + index).take(np.concatenate(group))
-            if augmented:
-                random = np.random.default_rng([self.order_seed, index, start + 1, team.rank])
-                sample = self._augment(sample, random)
+            sample, chosen = self.dataset.across_systematics(self.order_seed + index), np.concatenate(group)
+            random = np.random.default_rng([self.order_seed, index, start + 1, team.rank])
+            picked = self._augment.pick(sample, chosen, random) if augmented else Picked.of(sample, chosen)
+            rows = picked.rows
             is_real = np.repeat([len(share) > 0 for share in shares], sizes)
-            event_weights = sample.rows["weight"] / self._mean_weight * is_real
+            event_weights = rows["weight"] / self._mean_weight * is_real
             if self._bootstrapped:
-                event_weights *= bootstrap_weights(sample.rows["event_hash"], self.config.seed)
-            truths = np.column_stack([sample.rows["channel"], self.inputs.scaled_targets(sample.rows)])
-            device = self.member.device
-            truth = (
-                send(torch.from_numpy(own.astype(np.float32)), device).split(sizes)
-                for own in (truths, event_weights)
-            )
-            clouds = self.inputs.clouds(sample, device).split(sizes, sample.rows["size"])
-            yield list(map(Batch, clouds, *truth))[max(0, first - start) :]
+                event_weights *= bootstrap_weights(rows["event_hash"], self.config.seed)
+            truths = np.column_stack([rows["channel"], self.inputs.scaled_targets(rows)])
+            yield _Group(sample, picked, truths, event_weights, sizes, max(0, first - start))
+
+    def _batches(self, group: _Group) -> list[Batch]:
+        device, rows = self.member.device, group.picked.rows
+        points = group.picked.points(self.dataset.points_for(group.sample, device), device)
+        clouds = self.inputs.clouds_of(rows, points).split(group.sizes, rows["size"])
+        columns = (torch.from_numpy(own.astype(np.float32)) for own in (group.truths, group.event_weights))
+        return list(map(Batch, clouds, *(send(own, device).split(group.sizes) for own in columns)))[
+            group.done :
+        ]
 
     def outputs(self, inputs: Clouds, weights: Tensor) -> Tensor:
         """The outputs [draws, events, ·] for the clouds `inputs`, under `weights` [draws, weights]."""
         halved = self.member.training_precision == "bf16"
-        with torch.autocast(self.member.device.type, torch.bfloat16, enabled=halved):
+        with torch.autocast(self.member.device.type, torch.bfloat16, enabled=halved, cache_enabled=False):
             return self.member.network.logits(inputs, weights).float()
 
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.finishing import on_validation
 from bdgcnn.training.optimiser import Optimiser, rate_factor
 from bdgcnn.training.problem import Classification
+from bdgcnn.training.replay import Replay
 from bdgcnn.training.team import Team
 
 
@@ -80,6 +81,8 @@ class Trainer:
         self.progress = Progress(torch.zeros(3, device=member.device))
         self.fitting = self.posterior.start_fitting()
         self.optimiser = Optimiser(self.fitting, self.posterior.layout)
+        can_replay = member.network.has_gpu_kernels(self.fitting.mean) and self.team.size == 1
+        self._replay = Replay(self._update, member.device) if can_replay else None
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint needs of this member. The tensors are not copies."""
@@ -121,9 +124,24 @@ class Trainer:
             generator: draws the network's weights.
             step: counted over all epochs. It sets the learning rate and β.
         """
+        rate = self.config.training.learning_rate * rate_factor(step, self.steps)
+        per_event = self.beta(step) / self.problem.effective_events
+        if self._replay:
+            return self._replay(batch, generator, rate, per_event)
+        return self._update(batch, generator, rate, per_event, self.problem.batch_size(step))
+
+    def _update(
+        self,
+        batch: Batch,
+        generator: torch.Generator,
+        rate: float | Tensor,
+        per_event: float | Tensor,
+        events: int = 0,
+    ) -> Tensor:
+        """`per_event` is β / N. The batch has that many `events` over all ranks; by default just its own."""
         weights, penalty = self.fitting.step(generator)
         outputs = self.problem.outputs(batch.inputs, weights)
-        events = self.problem.batch_size(step)
+        events = events or len(batch.targets)
 
         def share_of_nll(draws: Tensor) -> Tensor:
             return self.problem.total(self.problem.nll(draws, batch.targets), batch.event_weights) / events
@@ -131,12 +149,12 @@ class Trainer:
         nll = share_of_nll(outputs)
         # Every rank has the same weights, and so the same penalty. Added up, it must count once.
         penalty = penalty / self.team.size
-        loss = nll + self.beta(step) / self.problem.effective_events * penalty
+        loss = nll + per_event * penalty
         loss.backward()
         of_one_draw = share_of_nll(outputs[:1].detach()) if len(outputs) > 1 else nll
         parts = torch.stack([loss, of_one_draw, penalty]).detach()
         self.team.add_up([parts, *self.fitting.gradients])
-        self.optimiser.step(self.config.training.learning_rate * rate_factor(step, self.steps))
+        self.optimiser.step(rate)
         return parts
 
     @property
@@ -145,8 +163,8 @@ class Trainer:
         spec, done = self.config.training, len(self.progress.history)
         return done >= spec.epochs or done - 1 - self.progress.kept_epoch >= (spec.patience or math.inf)
 
-    def epochs(self, after_step: Callable[[], None]) -> Iterator[dict[str, Any]]:
-        """Train the epochs that remain, and yield the record of each. Every step ends with `after_step`."""
+    def train(self) -> Iterator[dict[str, Any] | None]:
+        """Train the epochs that remain. It yields None after each step, and a record after each epoch."""
         progress = self.progress
         steps = self.problem.steps_per_epoch
         generator = torch.Generator(self.member.device)
@@ -159,7 +177,7 @@ class Trainer:
                 progress.sums += self.step(batch, generator.manual_seed(int(seed)), progress.step)
                 progress.step += 1
                 progress.seconds = time.perf_counter() - started
-                after_step()
+                yield None
             self.check_finite()
             loss, nll, penalty = (progress.sums / steps).tolist()
             record = {"epoch": epoch + 1, "loss": loss, "nll": nll, self.posterior.penalty_name: penalty}

@@ -47,8 +47,8 @@ class PeerTraining:
     ) -> None:
         import torch
 
-        from bdgcnn.data.augment import Augmenter
         from bdgcnn.data.streams import EventStream
+        from bdgcnn.training.augment import Augmenter
         from bdgcnn.training.dataset import Dataset
         from benchmarks.peers import full_size_peer
 
@@ -75,7 +75,7 @@ class PeerTraining:
 
         self.peer.train()
         for chosen in np.array_split(self.random.permutation(self.dataset.train), self.steps):
-            batch = self.augment(self.dataset.sample.take(chosen), self.random)
+            batch = self.augment.take(self.dataset.sample, chosen, self.random)
             channels = torch.tensor(batch.rows["channel"].tolist(), device=self.device)
             self.optimiser.zero_grad()
             torch.nn.functional.cross_entropy(self._logits(batch), channels).backward()
@@ -184,6 +184,8 @@ def table(folder: Path, sample: str) -> Iterator[str]:
             results[f"{name}, rate {best['rate']:g}"] = best | (
                 dict(np.load(timing)) if timing.exists() else {}
             )
+    if not results:
+        return
     first = next(iter(results.values()))
     replicas = np.random.default_rng(0).exponential(size=(100, len(first["channels"])))
     for name, own in results.items():

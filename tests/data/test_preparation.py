@@ -15,12 +15,12 @@ from bdgcnn import InputError, load_config
 from bdgcnn.config.fields import FileGroup
 from bdgcnn.config.schema import SplitSection
 from bdgcnn.data import cache
-from bdgcnn.data.augment import Augmenter
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.splits import assign_splits, hash_ids, scramble
 from bdgcnn.data.streams import EventStream
 from bdgcnn.io.sources import find_sources, given_sources
 from bdgcnn.outputs import shared_folder
+from bdgcnn.training.augment import Augmenter
 
 
 def test_globs_are_sorted_and_a_file_counts_once(tmp_path):
@@ -140,7 +140,7 @@ def augmented(folder, augment):
     sample, config = cached(folder, **changes), toy_config("a", "b", training__augment=augment, **changes)
     return (
         sample,
-        Augmenter(load_config(config))(sample.take(np.arange(400)), np.random.default_rng(0)),
+        Augmenter(load_config(config)).take(sample, np.arange(400), np.random.default_rng(0)),
         changes,
     )
 

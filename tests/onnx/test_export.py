@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import sys
@@ -17,7 +18,7 @@ import bdgcnn
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import Member
-from bdgcnn.onnx import check, events, frozen, inputs, model, neighbours, network, summaries
+from bdgcnn.onnx import check, events, inputs, model, neighbours, network, summaries
 from bdgcnn.onnx.graph import Graph
 
 # It has one member of each posterior method.
@@ -305,20 +306,21 @@ def test_the_file_is_plain_onnx_and_describes_itself(stored, exported):
 
 
 def wrong_temperature(patch):
-    right = frozen._stack
+    right = model.network_outputs
     patch.setattr(
-        frozen, "_stack", lambda shape, shares, temperature: right(shape, shares, temperature * 1.002)
+        model,
+        "network_outputs",
+        lambda graph, *given: graph.op("Div", right(graph, *given), graph.constant(1.002)),
     )
 
 
 def wrong_weights_in_one_draw(patch):
-    def freeze(*arguments):
-        (stack,) = frozen.freeze(*arguments)
-        mix = stack.architecture.blocks[1].mix
-        stack.weights[mix][3] *= 1.01
-        return [stack]
+    def outputs(graph, cloud, inputs, stack):
+        trunks = stack.trunks.clone()
+        stack.network.architecture.layout.split(trunks)[3][3] *= 1.01
+        return network.network_outputs(graph, cloud, inputs, dataclasses.replace(stack, trunks=trunks))
 
-    patch.setattr(model, "freeze", freeze)
+    patch.setattr(model, "network_outputs", outputs)
 
 
 def wrong_scaling(patch):

@@ -46,7 +46,7 @@ def at_step(monkeypatch):
     """Does something during the n-th step from now. Returns the list that grows by one at each step."""
     outputs = Classification.outputs
     # Two batches at a time, so that an epoch can be entered both between and within groups.
-    monkeypatch.setattr("bdgcnn.training.problem.POINTS_PREPARED_AT_ONCE", 1000)
+    monkeypatch.setattr("bdgcnn.training.problem.POINTS_PREPARED_AT_ONCE", {"cpu": 1000})
 
     def arm(number=0, action=None):
         steps, taken = count(1), []
