@@ -3,6 +3,7 @@
 from bdgcnn.commands import compare as _compare
 from bdgcnn.commands import error_bars as _error_bars
 from bdgcnn.commands import evaluate as _evaluate
+from bdgcnn.commands import explain as _explain
 from bdgcnn.commands import export as _export
 from bdgcnn.commands import fractions as _fractions
 from bdgcnn.commands import join as _join
@@ -24,3 +25,4 @@ fractions = as_json_function(_fractions.prepare)
 stress = as_json_function(_stress.prepare)
 compare = as_json_function(_compare.prepare)
 error_bars = as_json_function(_error_bars.prepare)
+explain = as_json_function(_explain.prepare)

@@ -106,6 +106,7 @@ PARTS = (
     option("--parts", "train on N disjoint parts (default: 4)", "N", type=int, default=4),
     option("--events", "at most N training events in each", "N", type=int),
 )
+EVENTS = option("--events", "use at most N (default: 4000)", "N", type=int, default=4000)
 EXPORT = (
     option("files", "events to check it on (default: the run's)", "FILE", nargs="*"),
     option("--output", "the file to write", "M.onnx", required=True),
@@ -117,6 +118,7 @@ COMMANDS: dict[str, tuple[str, list[Option]]] = {
     "train": ("train, calibrate and report; an unfinished run goes on", [CONFIG, SET, OVERWRITE]),
     "predict": ("write an ntuple for each file", [RUN, FILES, OUTPUT, *SCORING, *PREDICT, *USUAL]),
     "evaluate": ("write the report for labelled files", [RUN, LABELLED, OUTPUT, *SCORING, *USUAL]),
+    "explain": ("show how much each input and point matters", [RUN, LABELLED, OUTPUT, EVENTS, DRAWS, *USUAL]),
     "demo": ("train and predict on the bundled sample", [DEMO, SET, OVERWRITE]),
     "inspect": ("list a file's trees and branches, and draft a config", [*INSPECT, OVERWRITE]),
     "fractions": ("fit the channels' fractions and the nuisances", [RUN, *FRACTIONS, WITHOUT, DRAWS, *USUAL]),

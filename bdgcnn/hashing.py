@@ -1,5 +1,6 @@
 """Hashes of arrays, the same on every machine. Stored runs depend on these never changing."""
 
+import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -30,3 +31,29 @@ def uniform(hashes: np.ndarray, seed: int = 0) -> np.ndarray:
     It is (n + ½) / 2⁵³, where n is the top 53 bits of the scrambled hash.
     """
     return ((scramble(scramble(hashes) ^ np.uint64(seed)) >> np.uint64(11)) + 0.5) / 2.0**53
+
+
+def text_code(text: str) -> float:
+    """A whole number below 2⁵³ that stands for `text`."""
+    return float(int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8]) >> 11)
+
+
+def text_codes(texts: np.ndarray) -> np.ndarray:
+    """The `text_code` of each of the `texts`."""
+    distinct, places = np.unique(texts, return_inverse=True)
+    return np.array([*map(text_code, distinct.tolist())])[places]
+
+
+def hash_ids(columns: list[np.ndarray]) -> np.ndarray:
+    """[entries]: a hash of the event id in `columns`. Equal ids hash alike, whatever type stores them."""
+
+    def word(column: np.ndarray) -> np.ndarray:
+        if column.dtype.kind == "U":
+            column = text_codes(column)
+        if column.dtype.kind != "f":
+            return column.astype(np.int64)
+        whole = (column == np.floor(column)) & (np.abs(column) < 2.0**63)
+        as_integer = np.where(whole, column, 0).astype(np.int64)
+        return np.where(whole, as_integer, column.astype(float).view(np.int64))
+
+    return hash_columns(map(word, columns), len(columns[0]))

@@ -14,8 +14,8 @@ import uproot
 import bdgcnn
 from bdgcnn.config import Config
 from bdgcnn.data.streams import EventStream
-from bdgcnn.io.sources import find_sources
-from bdgcnn.io.trees import open_tree
+from bdgcnn.io.finding import find_sources
+from bdgcnn.io.opening import open_tree
 from bdgcnn.training.dataset import Dataset
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import bdgcnn
 from bdgcnn.config import Config
 from bdgcnn.data.splits import TEST
-from bdgcnn.io.sources import given_sources
+from bdgcnn.io.finding import given_sources
 from bdgcnn.model import Run
 from bdgcnn.progress import log_to_console
 from bdgcnn.stats.roc import roc

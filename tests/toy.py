@@ -8,9 +8,10 @@ import uproot
 
 import bdgcnn
 from bdgcnn.data.reader import Reader
-from bdgcnn.data.splits import SPLITS, assign_splits, hash_ids
+from bdgcnn.data.splits import SPLITS, assign_splits
+from bdgcnn.hashing import hash_ids
+from bdgcnn.io.opening import open_tree
 from bdgcnn.io.sources import Source
-from bdgcnn.io.trees import open_tree
 from bdgcnn.stats.conformal import CalibrationEvents
 
 CHANNELS = ("narrow", "wide", "hot")

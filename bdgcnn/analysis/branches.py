@@ -1,20 +1,28 @@
 """Sorting a tree's branches into collections, and guessing at its label."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 import awkward as ak
 import numpy as np
 
-from bdgcnn.data.layout import flat
 from bdgcnn.errors import InputError
+from bdgcnn.io.jagged import flat
 from bdgcnn.io.trees import Tree
 
 ENTRIES_SURVEYED = 500
+# A file that is sorted by class shows only one label at its start.
+ENTRIES_COUNTED = 2_000_000
 MOST_LABEL_VALUES = 30
+MOST_COLUMNS = 32
+#: From this score on, a branch's name is reason enough to take it for the label.
+SURE = 3
 _LABEL_HINTS = (
     (re.compile(r"label|channel|decay_?mode$|class$|truth$|target$"), 4),
-    (re.compile(r"flav|pdg|pid$|mode$|type$|tag$|status$"), 1),
+    (re.compile(r"flav"), SURE),
+    (re.compile(r"pdg|pid$|mode$|type$|tag$|status$"), 1),
 )
 
 
@@ -35,8 +43,8 @@ class Collection:
     values: dict[str, np.ndarray] = field(default_factory=dict)
 
     def leaf(self, name: str) -> str:
-        """A branch's `name` without the prefix, in lower case."""
-        return name.removeprefix(self.prefix).lower()
+        """A branch's `name` without the prefix."""
+        return name.removeprefix(self.prefix)
 
 
 @dataclass(frozen=True)
@@ -45,13 +53,16 @@ class Label:
 
     Attributes:
         name, collection: the branch, and what it belongs to; None if it has one value for each entry.
-        values: its distinct values in the surveyed entries.
-        score: the higher, the more its name sounds like a label's.
+        values: its distinct values, in up to `ENTRIES_COUNTED` entries.
+        counts: how many of those have each.
+        score: the higher, the more its name sounds like a label's. With 0 there is no reason to take it for
+            one.
     """
 
     name: str
     collection: Collection | None
     values: np.ndarray
+    counts: np.ndarray
     score: int
 
 
@@ -62,7 +73,7 @@ class Survey:
     Attributes:
         scalars: the branches with one value for each entry.
         collections: the list branches, the collection with most values first.
-        unreadable: the branches that cannot be used, such as those of objects or text.
+        unreadable: the branches that cannot be used, such as those of objects.
         labels: the candidates for the label, likeliest first.
     """
 
@@ -79,7 +90,7 @@ def survey(tree: Tree) -> Survey:
     scalars = []
     unreadable = []
     groups: dict[tuple[str, int, bytes], Collection] = {}
-    for name in tree.leaves:
+    for name in dict.fromkeys(own for leaf in tree.leaves for own in _usable_as(tree, leaf)):
         try:
             depth = tree.type_of(name).depth
         except InputError:
@@ -94,16 +105,53 @@ def survey(tree: Tree) -> Survey:
         collection = groups.setdefault((prefix, depth, sizes.tobytes()), Collection(prefix, depth, sizes))
         collection.values[name] = flat(array)
     collections = sorted(groups.values(), key=lambda collection: -collection.sizes.sum())
-    return Survey(tree, scalars, collections, unreadable, _labels(tree, scalars, collections, stop))
+    return Survey(tree, scalars, collections, unreadable, _labels(tree, scalars, collections))
+
+
+def _usable_as(tree: Tree, leaf: str) -> list[str]:
+    """The names under which a config reads a `leaf`: a vector's components, members, columns, or itself."""
+    parent = re.sub(r"\.(fCoordinates\.\w+|fP\.f[XYZ]|fE)$", "", leaf)
+    try:
+        if components := [
+            name for own in ("pt", "eta", "phi", "mass") if (name := f"{parent}.{own}") in tree
+        ]:
+            return components
+        example = tree.raw(leaf, 0, 0)
+    except Exception:  # uproot has many ways to say that it cannot interpret a class
+        return [leaf]
+    inner = getattr(example.type.content, "content", None)
+    if isinstance(inner, ak.types.RegularType) and inner.size <= MOST_COLUMNS:
+        return [f"{leaf}[:, {column}]" for column in range(inner.size)]
+    return [f"{leaf}.{field}" for field in example.fields if field.isidentifier()] or [leaf]
 
 
 def _prefix(name: str) -> str:
     """Up to the first dot or colon, or else up to the first underscore."""
-    match = re.match(r"[^.:]+[.:]|[^_]+_", name)
+    match = re.match(r"[^.:\[]+[.:\[]|[^_]+_", name.replace("_p4.", "_", 1))
     return match[0] if match else ""
 
 
-def _labels(tree: Tree, scalars: list[str], collections: list[Collection], stop: int) -> list[Label]:
+def _counted(tree: Tree, name: str) -> Counter | None:
+    """How often each value of a branch comes; None as soon as they are many, or not whole."""
+    counts: Counter = Counter()
+    for start, stop in chain([(0, min(tree.entries, ENTRIES_SURVEYED))], tree.blocks([name])):
+        values, times = np.unique(flat(tree.read(name, start, stop)), return_counts=True)
+        counts = counts if start else Counter()
+        if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.floor(values))).all():
+            return None
+        counts.update(
+            dict(
+                zip((values if values.dtype.kind == "U" else values.astype(int)).tolist(), times, strict=True)
+            )
+        )
+        if len(counts) > MOST_LABEL_VALUES:
+            return None
+        if stop >= ENTRIES_COUNTED:
+            break
+    return counts
+
+
+def _labels(tree: Tree, scalars: list[str], collections: list[Collection]) -> list[Label]:
     """The branches that have a few whole values, and are neither a count nor an id; likeliest first."""
     owners: dict[str, Collection | None] = dict.fromkeys(scalars)
     owners |= {name: part for part in collections if part.depth == 1 for name in part.values}
@@ -112,21 +160,21 @@ def _labels(tree: Tree, scalars: list[str], collections: list[Collection], stop:
     for name, owner in owners.items():
         score = max((points for hint, points in _LABEL_HINTS if hint.search(name.lower())), default=0)
         counts_another = name[0] == "n" and (name[1:] in tree or f"{name[1:]}_" in prefixes)
-        if counts_another or re.match(r"n[A-Z_]|.*_size$", name):
+        if counts_another or re.match(r"n[A-Z_]|.*(_size|fBits|fUniqueID)$", name) or id_rank(name):
             continue
-        if not (score or (owner is None and tree.type_of(name).dtype.kind in "iu")):
+        if not (score or (owner is None and tree.type_of(name).dtype.kind in "iuU")):
             continue
-        seen = np.unique(owner.values[name] if owner else flat(tree.read(name, 0, stop)))
-        # A file that is sorted by class shows only one value at its start.
-        few = (1 if score > 1 and stop < tree.entries else 2) <= len(seen) <= MOST_LABEL_VALUES
-        if few and np.isfinite(seen).all() and (seen == np.floor(seen)).all() and not id_rank(name):
+        if (counts := _counted(tree, name)) and len(counts) > 1:
             bonus = 1 if score and "tau" in name.lower() else 0
-            found.append(Label(name, owner, seen, score + bonus))
+            values = sorted(counts)
+            found.append(
+                Label(name, owner, np.array(values), np.array([counts[own] for own in values]), score + bonus)
+            )
     return sorted(found, key=lambda label: -label.score)
 
 
 def id_rank(name: str) -> int:
     """1 if the branch `name` is a run number's, 2 a luminosity block's, 3 an event number's; otherwise 0."""
-    plain = re.sub(r"^(eventheader|eventinfoauxdyn)|[^a-z0-9]", "", name.lower())
+    plain = re.sub(r"^(eventheader|eventinfoauxdyn|\w+\.(?=run|ev|lumi))|[^a-z0-9]", "", name.lower())
     patterns = (r"run(number|id)?", r"lumi(nosity)?(block)?", r"(event|evt)(number|id|no)?")
     return next((rank for rank, pattern in enumerate(patterns, 1) if re.fullmatch(pattern, plain)), 0)

@@ -13,9 +13,10 @@ from bdgcnn.data.shifts import Shifts
 from bdgcnn.data.splits import CALIBRATION, VALIDATION
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.io.finding import find_sources, given_sources
 from bdgcnn.io.fit_tree import Knot
-from bdgcnn.io.ntuple import SUFFIX
-from bdgcnn.io.sources import Files, Source, find_sources, given_sources
+from bdgcnn.io.ntuple import PARQUET_SUFFIX, SUFFIX
+from bdgcnn.io.sources import Files, Source
 from bdgcnn.model import Run
 from bdgcnn.model.scoring import Scorer
 from bdgcnn.progress import log
@@ -51,6 +52,18 @@ class FitInputs:
     run: Run
     scorer: Scorer
 
+    def _sources(self, files: Files) -> list[Source]:
+        plain = given_sources(files)
+        if any(source.location.endswith(PARQUET_SUFFIX) for source in plain):
+            raise InputError(
+                f"A {PARQUET_SUFFIX} file holds too little for a fit. Give the file that it was made of."
+            )
+        return (
+            plain
+            if any(own.location.endswith(SUFFIX) for own in plain)
+            else given_sources(files, self.scorer.config.data)
+        )
+
     def _stream(
         self, sources: Sequence[Source], labelled: bool, shifts: Shifts
     ) -> EventStream | StoredStream:
@@ -79,7 +92,7 @@ class FitInputs:
     def data(self, files: Files) -> EventStream | StoredStream:
         """The stream of the data's `files`. Recorded data lack a generator's weight, and count once each."""
         spec = self.scorer.config.data
-        stream = self._stream(given_sources(files), labelled=False, shifts={})
+        stream = self._stream(self._sources(files), labelled=False, shifts={})
         for file in stream.files:
             if lacking := [text for text in spec.observers if text in file.lacking]:
                 raise InputError(
@@ -102,7 +115,7 @@ class FitInputs:
         """The stream of the labelled `files` or, with None, of the run's own."""
         config = self.scorer.config
         try:
-            sources = [] if files is None else given_sources(files)
+            sources = [] if files is None else self._sources(files)
             if not any(source.location.endswith(SUFFIX) for source in sources):
                 sources = self.run.labelled_sources(files, config)
         except InputError as error:
@@ -117,7 +130,7 @@ class FitInputs:
         for name, shift in self.scorer.config.systematics.items():
             for knot in shift.knots if shift.files else ():
                 streams[name, knot] = self._stream(
-                    find_sources(shift.files_at(knot)), labelled=True, shifts={}
+                    find_sources(shift.files_at(knot), self.scorer.config.data), labelled=True, shifts={}
                 )
         return streams
 

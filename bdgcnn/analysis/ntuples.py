@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,23 +11,27 @@ from typing import Any
 
 import numpy as np
 
+from bdgcnn.config.schema import DataSection
 from bdgcnn.data.shifts import Shifts
 from bdgcnn.data.splits import TRAIN
 from bdgcnn.data.streams import CheckedFile, Events, EventStream
 from bdgcnn.errors import InputError, JobError
+from bdgcnn.io.finding import given_sources
 from bdgcnn.io.fit_tree import FIT_TREE, knots_of
 from bdgcnn.io.ntuple import (
     FRIENDS,
     NTUPLE_FORMAT,
+    PARQUET_SUFFIX,
     SUFFIX,
     TREE,
     Columns,
     NtupleWriter,
+    ParquetWriter,
     add_friends,
     read_friends,
     read_metadata,
 )
-from bdgcnn.io.sources import Files, Source, given_sources
+from bdgcnn.io.sources import Files, Source
 from bdgcnn.model import Run
 from bdgcnn.model.chunks import ScoredChunk
 from bdgcnn.model.columns import ntuple_columns
@@ -34,33 +39,45 @@ from bdgcnn.model.scoring import Scorer
 from bdgcnn.outputs import atomic_file, check_free, check_not_read, check_writable, plain_json
 from bdgcnn.progress import log
 
-DATA_KEYS_OF_A_RECIPE = {"cut", "objects", "event_id", "label", "observers", "weight"}
+DATA_KEYS_OF_A_RECIPE = {"cut", "objects", "event_id", "label", "observers", "weight", "friends"}
 
 Pairs = Sequence[tuple[Source, Path]]
 
 
-def pair_up(files: Files, folder: Path) -> Pairs:
-    """Each of the input `files` with the path of its ntuple in `folder`."""
-    sources = given_sources(files)
+def pair_up(files: Files, folder: Path, data: DataSection | None = None) -> Pairs:
+    """Each input among `files`, as `data` reads them, with the path of its ntuple in `folder`."""
+    named = given_sources(files)
     # When a job that writes beside its inputs starts again, *.root matches what it has finished.
-    plain = [source for source in sources if not source.location.endswith(SUFFIX)]
-    own = {os.path.realpath(path) for path in _output_paths(plain, folder)} if plain else set()
-    sources = [
-        source
-        for source in sources
-        if not (os.path.realpath(source.location) in own and _stored_metadata(Path(source.location)))
-    ]
+    ntuples = [own.location for own in named if own.location.endswith((SUFFIX, PARQUET_SUFFIX))]
+    others = [own.location for own in named if own.location not in set(ntuples)] if ntuples else []
+    written = (
+        {os.path.realpath(path) for path in _output_paths(given_sources(others, data), folder)}
+        if others
+        else set()
+    )
+    finished = {
+        name for name in ntuples if os.path.realpath(name) in written and _stored_metadata(Path(name))
+    }
+    sources = given_sources([own.location for own in named if own.location not in finished], data)
     return list(zip(sources, _output_paths(sources, folder), strict=True))
 
 
 def _output_paths(sources: Sequence[Source], folder: Path) -> list[Path]:
     """Inputs keep their folders below their common parent, so that equal names do not collide."""
     parent = os.path.commonpath([source.path.parent for source in sources])
-    relative = [str(source.path.relative_to(parent)).removesuffix(".root") for source in sources]
-    name, count = Counter(relative).most_common(1)[0]
+
+    def name_of(source: Source) -> str:
+        stem = str(source.path.relative_to(parent)).removesuffix(
+            source.path.suffix if source.is_parquet else ".root"
+        )
+        tree = "." + re.sub(r"[^\w-]", "_", source.tree) if source.tree else ""
+        return stem + tree + (PARQUET_SUFFIX if source.is_parquet else SUFFIX)
+
+    names = [name_of(source) for source in sources]
+    name, count = Counter(names).most_common(1)[0]
     if count > 1:
-        raise InputError(f"Two inputs would both be written to {name}{SUFFIX}. Predict them apart.")
-    return [folder / f"{name}{SUFFIX}" for name in relative]
+        raise InputError(f"Two inputs would both be written to {name}. Predict them apart.")
+    return [folder / name for name in names]
 
 
 def _stored_metadata(path: Path) -> dict[str, Any]:
@@ -160,7 +177,7 @@ class NtupleMaker:
             "save_draws": self.save_draws,
             "score_fitted": self.score_fitted,
             "systematics": {name: shift.model_dump() for name, shift in self._systematics.items()},
-            "source_file": str(file.source),
+            "source_file": file.source.public_location,
             "source_tree": file.tree,
             "source_identity": file.identity,
             "data": config.data.model_dump(include=DATA_KEYS_OF_A_RECIPE),
@@ -171,10 +188,12 @@ class NtupleMaker:
         """Score `file`, and write its ntuple to `target`, which may exist only with `overwrite`."""
         stream = self.stream([file.source])
         fitted = FittedShare()
-        (file,) = stream.files
+        file = file if file.is_blank else stream.files[0]
         findings = stream.new_findings(uses_weights=False)
         with atomic_file(target, overwrite) as handle:
-            writer = NtupleWriter(handle, self._trees(file.example))
+            writer = (ParquetWriter if file.source.is_parquet else NtupleWriter)(
+                handle, self._trees(file.example)
+            )
             for events in stream.read(file.source.path.name, findings):
                 writer.add(self._trees(events))
                 fitted.add(events)
@@ -242,7 +261,7 @@ class PredictionPlan:
             own: the part of `pairs` that this job writes.
             reads: the command's other inputs, none of which may be written over.
         """
-        reads = [*reads, *maker.run.reads, *(source.location for source, _ in pairs)]
+        reads = [*reads, *maker.run.reads, *(name for source, _ in pairs for name in source.locations)]
         check_not_read([folder / FRIENDS, *(target for _, target in pairs)], reads)
         check_writable(folder)
         check_free([folder / FRIENDS], overwrite=True)

@@ -7,10 +7,10 @@ import awkward as ak
 import numpy as np
 import torch
 
-from bdgcnn.data.layout import flat
 from bdgcnn.data.reader import Chunk
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.io.jagged import flat
 from bdgcnn.model.scoring import Scored, Scorer
 from bdgcnn.stats.acquisition import Region, choose, regions
 

@@ -64,7 +64,9 @@ def _refit(scorer: Scorer, dataset: Dataset, assumption: Assumption) -> Draws:
         member.posterior.load_state_dict(trained.posterior.state_dict())
         for layer in bayesian_layers(member.network):
             scale = assumption.prior_scale * math.exp(layer.prior_log_scale.item())
-            layer.set_prior(GaussianPrior(layer.prior_mean.item(), scale))
+            means = layer.prior_mean.expand_as(layer.mean)
+            layer.set_prior(GaussianPrior(0.0, scale))
+            layer.centre_prior(means)
         members[number] = dataclasses.replace(member, share=trained.share, temperature=trained.temperature)
     training = TrainingLoop(members, scorer.model.inputs, dataset)
     if assumption.reshuffled:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bdgcnn.analysis.ntuples import PredictionPlan
 from bdgcnn.batch.work import JOB, TASK, WORDS, Step, Work, frozen_words, shell_lines, without
@@ -111,12 +112,16 @@ class TrainingJobs:
         folders = [shlex.quote(str(member)) for member in members]
         return [f"task {WORDS} -- join", *folders, *shell_lines(options)]
 
-    def _files(self) -> list[dict[str, str | None]]:
-        return [{"files": source.location, "channel": source.channel} for source in self.plan.stream.sources]
+    def _files(self) -> list[dict[str, Any]]:
+        return [source.as_group() | {"files": source.location} for source in self.plan.stream.sources]
 
     def _frozen(self) -> dict[str, str]:
         """The config as it is now, so that a later edit, or a new match of a glob, does not reach the job."""
-        return {"config.yaml": dump_config(self.config.with_data(files=self._files()))}
+        return {
+            "config.yaml": dump_config(
+                self.config.with_data(files=self._files(), friends=self.plan.stream.shared_friends)
+            )
+        }
 
     def _is_done(self, folder: Path, config: Config) -> bool:
         """Whether the folder holds the run of `config`. Another run there is an error without --overwrite."""

@@ -90,7 +90,10 @@ def prepare(
             )
     config = with_settings(first.config, settings)
     sources = first.labelled_sources(files, config)
-    reads = [*(source.location for source in sources), *(name for run in loaded for name in run.reads)]
+    reads = [
+        *(name for source in sources for name in source.locations),
+        *(name for run in loaded for name in run.reads),
+    ]
     folder = OutputFolder.checked(output, FILES, overwrite, reads)
 
     def enter(run: Run) -> Entrant:

@@ -166,8 +166,10 @@ def prepare(
         raise InputError(f"--events must be 1 or more, not {events!r}.")
     loaded = load_config(config, settings)
     loaded.check_classifies("error-bars")
-    if loaded.posterior.warm_start:
-        raise InputError("posterior.warm_start would tie the trainings together. Set it to null.")
+    if loaded.posterior.warm_start or loaded.training.start_from:
+        raise InputError(
+            "training.start_from or posterior.warm_start would tie the trainings together. Set it to null."
+        )
     # The parts take the place of folds.
     loaded = loaded.replace(training=loaded.training.replace(folds=1, fold=None))
     check_can_start(loaded)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bdgcnn.config import Config, with_settings
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import Files, Source, find_sources, given_sources
+from bdgcnn.io.finding import find_sources, given_sources
+from bdgcnn.io.sources import Files, Source
 from bdgcnn.model import GivenRun, Run, as_run
 from bdgcnn.model.scoring import Scorer, checked_draws
 from bdgcnn.onnx.events import Event, hard_events, real_events
@@ -91,7 +92,9 @@ def prepare(
     run = as_run(run, "cpu")  # the check counts on the CPU kernels' rounding of the first graph's distances
     config = with_settings(run.config, settings)
     sources = _sources(files, run, config)
-    check_outputs([target], overwrite, [*run.reads, *(source.location for source in sources)])
+    check_outputs(
+        [target], overwrite, [*run.reads, *(name for source in sources for name in source.locations)]
+    )
     # Before the scorer draws the weights, which could fill the memory.
     check_size(run.model, checked_draws(run.model, draws))
     # The model is for taus that pass the run's own cut, so another cut must not move its thresholds.
@@ -103,11 +106,11 @@ def _sources(files: Files | None, run: Run, config: Config) -> list[Source]:
     if config.data.files != run.config.data.files:
         if files is not None:
             raise InputError("Name the files either as arguments or with --set data.files, not both.")
-        return find_sources(config.data.files)
+        return find_sources(config.data.files, config.data)
     if files is not None:
-        return given_sources(files)
+        return given_sources(files, config.data)
     try:
-        return find_sources(config.data.files)
+        return find_sources(config.data.files, config.data)
     except InputError as error:
         raise InputError(
             f"The model is checked on real events, and the files that {run.folder} was trained on cannot be "

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +10,16 @@ from bdgcnn.analysis.branches import ENTRIES_SURVEYED, Survey, survey
 from bdgcnn.analysis.starter import starter_config as draft_config
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import quote
-from bdgcnn.io.sources import given_sources
-from bdgcnn.io.trees import RootFile, Tree
+from bdgcnn.io.finding import given_sources
+from bdgcnn.io.opening import open_tree
+from bdgcnn.io.root_files import RootFile
+from bdgcnn.io.trees import Tree
 from bdgcnn.outputs import atomic_file, check_outputs, output_path
 
 NAMES_SHOWN = 16
 COLLECTIONS_SHOWN = 60
 LABELS_SHOWN = 8
+TREES_SHOWN = 50
 
 
 @dataclass(frozen=True)
@@ -63,10 +67,13 @@ def prepare(
     target = None if starter_config is None else output_path(starter_config)
     if target:
         check_outputs([target], overwrite, [source.location])
-    with RootFile(source) as root:
-        trees = [root.tree(name) for name in ([tree] if tree else root.tree_names or [None])]
+    with ExitStack() as stack:
+        names: Sequence[str | None] = [tree]
+        if not (tree or source.is_parquet):
+            names = stack.enter_context(RootFile(source)).tree_names or names
+        trees = [stack.enter_context(open_tree(source, name)) for name in names[:TREES_SHOWN]]
         found = survey(max(trees, key=lambda one: len(one.leaves) * (one.entries + 1)))
-        draft = draft_config(found) if target else ""
+        draft = draft_config(found, [one.name for one in trees]) if target else ""
         return InspectionPlan(listing(trees, found, everything), draft, target, overwrite)
 
 
@@ -79,8 +86,7 @@ def listing(trees: Sequence[Tree], found: Survey, everything: bool) -> str:
 
 
 def _headline(tree: Tree) -> str:
-    kind = "RNTuple" if tree.is_rntuple else "TTree"
-    return f"  {tree.name}: {kind}, {tree.entries:,} entries, {len(tree.leaves):,} branches"
+    return f"  {tree.name}: {tree.kind}, {tree.entries:,} entries, {len(tree.leaves):,} branches"
 
 
 def _names(names: Sequence[str], everything: bool) -> str:
@@ -104,9 +110,9 @@ def _details(found: Survey, everything: bool) -> Iterator[str]:
     if not everything and len(found.collections) > COLLECTIONS_SHOWN:
         yield f"  and {len(found.collections) - COLLECTIONS_SHOWN} smaller ones (--all)"
     if found.unreadable:
-        yield "\nNot usable: these hold objects or text, or share their name with another"
+        yield "\nNot usable: these hold objects, or share their name with another"
         yield _names(found.unreadable, everything)
-    yield "\nLikely labels" if found.labels else "\nNo branch looks like a label."
+    yield "\nCandidates for the label" if found.labels else "\nNo branch looks like a label."
     for label in found.labels if everything else found.labels[:LABELS_SHOWN]:
         per = f" (one for each of {label.collection.prefix}*)" if label.collection else ""
-        yield f"  {quote(label.name)}{per}: {', '.join(str(int(value)) for value in label.values)}"
+        yield f"  {quote(label.name)}{per}: {', '.join(str(value) for value in label.values)}"

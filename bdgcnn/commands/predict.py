@@ -58,4 +58,6 @@ def prepare(
         log.warning("This run stored too little for bdgcnn_ood_pvalue. %s", run.upgrade_step)
     maker = NtupleMaker(run, scorer, save_draws, score_fitted, systematics)
     own = slice(number - 1, None, shards)
-    return PredictionPlan.checked(maker, pair_up(files, folder), own, folder, overwrite, files_named(priors))
+    return PredictionPlan.checked(
+        maker, pair_up(files, folder, scorer.config.data), own, folder, overwrite, files_named(priors)
+    )

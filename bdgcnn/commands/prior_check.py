@@ -10,6 +10,7 @@ import numpy as np
 
 from bdgcnn.config.loading import GivenConfig, files_named, load_config
 from bdgcnn.data.streams import EventStream
+from bdgcnn.errors import InputError
 from bdgcnn.model.members import build_network, layer_priors, set_priors
 from bdgcnn.outputs import OutputFolder
 from bdgcnn.progress import log
@@ -94,6 +95,8 @@ def prepare(
     """
     loaded = load_config(config, settings)
     loaded.check_classifies("prior-check")
+    if loaded.training.start_from:
+        raise InputError("With training.start_from, the prior is that run's posterior: `evaluate` it.")
     build_network(loaded, loaded.seed)  # which checks `model.priors`
     stream = EventStream.of_config(loaded)
     folder = OutputFolder.checked(output, FILES, overwrite, [*files_named(config), *stream.locations])

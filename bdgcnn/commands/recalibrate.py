@@ -92,12 +92,14 @@ def prepare(
         raise InputError(f"Recalibration makes a new run. Give an output other than {output}.")
     config = with_settings(run.config, settings).replace(output=output)
     sources = run.labelled_sources(files, config)
-    folder = checked_run_folder(output, overwrite, [*run.reads, *(source.location for source in sources)])
+    folder = checked_run_folder(
+        output, overwrite, [*run.reads, *(name for source in sources for name in source.locations)]
+    )
     own = _as_own_files(run, sources, config)
     if own and run.provenance.has_training_events:
         return RecalibrationPlan(run, own_events([run], config, "recalibrate", own), None, folder)
     if own:
-        seen = run.provenance.seen.before_recalibration
+        seen = run.provenance.seen.only_inherited
     else:
         seen = run.provenance.seen
         _check_are_new(run, sources, config)

@@ -11,8 +11,9 @@ from bdgcnn.config import with_settings
 from bdgcnn.data.splits import TEST
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.io.finding import given_sources
 from bdgcnn.io.ntuple import NtupleWriter
-from bdgcnn.io.sources import Files, given_sources
+from bdgcnn.io.sources import Files
 from bdgcnn.model import GivenRun, as_run
 from bdgcnn.model.scoring import Scorer
 from bdgcnn.outputs import atomic_file, check_outputs, output_path
@@ -119,8 +120,8 @@ def prepare(
     if count not in range(1, MAX_COUNT + 1):
         raise InputError(f"--count must be a whole number from 1 to {MAX_COUNT:,}, not {count!r}.")
     target = output_path(output, ".root")
-    sources = given_sources(files)
-    reads = [*run.reads, *(source.location for source in sources)]
+    sources = given_sources(files, with_settings(run.config, settings).data)
+    reads = [*run.reads, *(name for source in sources for name in source.locations)]
     check_outputs([target, target.with_suffix(".png")], overwrite, reads)
     if not run.model.reference:
         raise InputError(f"select needs more than this run stored. {run.upgrade_step}")

@@ -16,7 +16,8 @@ from bdgcnn.data.shifts import Shifted, Shifts
 from bdgcnn.data.splits import TEST
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import Files, find_sources
+from bdgcnn.io.finding import find_sources
+from bdgcnn.io.sources import Files
 from bdgcnn.model import GivenRun, Run, as_run
 from bdgcnn.model.run import by_name
 from bdgcnn.model.scoring import Scorer
@@ -156,7 +157,7 @@ def _other_simulations(run: Run, scorer: Scorer, shifts: Shifts) -> dict[tuple[s
     others = {}
     for name, shift in shifts.items():
         for strength in shift.scanned if shift.files else ():
-            sources = find_sources(shift.files_at(strength))
+            sources = find_sources(shift.files_at(strength), scorer.config.data)
             stream = run.stream(
                 sources, scorer.reading, labelled=True, first_split=TEST, needs_dropped_rows=True
             )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bdgcnn.errors import InputError
+
 # The position and the name of the labels that no channel claims.
 UNCLAIMED = -1
 UNCLAIMED_NAME = "unclaimed"
@@ -20,10 +22,10 @@ class Channels:
     """
 
     names: tuple[str, ...]
-    label_values: tuple[tuple[int, ...], ...]
+    label_values: tuple[tuple[int | str, ...], ...]
 
     @classmethod
-    def from_mapping(cls, mapping: Mapping[str, Sequence[int]]) -> "Channels":
+    def from_mapping(cls, mapping: Mapping[str, Sequence[int | str]]) -> "Channels":
         """From a config's `channels`: a `mapping` of each name to its label values."""
         return cls(tuple(mapping), tuple(tuple(values) for values in mapping.values()))
 
@@ -34,5 +36,11 @@ class Channels:
         """The position of the channel that claims each of the `labels[events]`, or UNCLAIMED."""
         positions = np.full(len(labels), UNCLAIMED, np.int32)
         for position, values in enumerate(self.label_values):
+            if labels.dtype.kind == "U":
+                values = tuple(map(str, values))
+            elif texts := [value for value in values if isinstance(value, str)]:
+                raise InputError(
+                    f"channels.{self.names[position]} is the text {texts[0]!r}, but data.label holds numbers."
+                )
             positions[np.isin(labels, values)] = position
         return positions

@@ -1,11 +1,12 @@
 """Field types that take values as people type them."""
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, model_validator
 
 from bdgcnn.errors import suggestion
 from bdgcnn.expressions import parse
@@ -94,6 +95,20 @@ def _path_text(given: Any) -> Any:
     return os.fspath(given) if isinstance(given, Path) else given
 
 
+def _with_categories(given: Any) -> Any:
+    """An item {x: [1, 2]} becomes the two inputs x == 1 and x == 2."""
+    inputs = []
+    for item in _as_list(given):
+        values = next(iter(item.values())) if isinstance(item, dict) and len(item) == 1 else None
+        if not (isinstance(values, list) and values):
+            inputs.append(item)
+            continue
+        text = str(*item)
+        text = text if parse(text).bare_name else f"({text})"
+        inputs += [f"{text} == {json.dumps(value, ensure_ascii=False)}" for value in values]
+    return inputs
+
+
 # Lists, for which a single value can stand.
 Several = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
 OneOrMore = Annotated[tuple[Item, ...], Field(min_length=1), BeforeValidator(_as_list)]
@@ -108,16 +123,46 @@ Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(gt=0, lt=1)]
 # Texts: an expression that parses, a branch with or without backticks, a channel, and a path or URL.
 Formula = Annotated[str, BeforeValidator(_expression_text), AfterValidator(lambda text: parse(text).text)]
+Features = Annotated[tuple[Formula, ...], BeforeValidator(_with_categories)]
+LabelValue = Annotated[Integer | StrictStr, Field(union_mode="left_to_right")]
 BranchName = Annotated[str, AfterValidator(lambda name: name.strip("`"))]
 ChannelName = Annotated[str, AfterValidator(_channel_name)]
 Location = Annotated[str, Field(pattern=r"^[^\x00]+$"), BeforeValidator(_path_text)]
 
 
+class FriendSection(Section):
+    """An item of `friends`: a tree that adds branches to an input's."""
+
+    files: Location | None = None
+    tree: str | None = None
+    by_position: bool = False
+
+    @model_validator(mode="after")
+    def _is_another_tree(self) -> Self:
+        if not (self.files or self.tree):
+            raise ValueError("a friend needs files, or a tree in the input's own file.")
+        return self
+
+    @property
+    def suits_any_input(self) -> bool:
+        """Whether each input has its own, so that the friend can be looked for beside a new one."""
+        return not self.files or "{stem}" in self.files or "{folder}" in self.files
+
+
+def _as_friend(given: Any) -> Any:
+    return given if isinstance(given, dict | FriendSection) else {"files": given}
+
+
+Friends = Several[Annotated[FriendSection, BeforeValidator(_as_friend)]]
+
+
 class FileGroup(Section):
-    """One item of `data.files`: paths, globs or URLs, and their channel if all their events share one."""
+    """One item of `data.files`: paths, globs or URLs, and any channel, tree or friends of their own."""
 
     files: OneOrMore[Location]
     channel: ChannelName | None = None
+    tree: str | None = None
+    friends: Friends = ()
 
 
 def _as_group(given: Any) -> Any:

@@ -30,7 +30,7 @@ def load_config(config: GivenConfig, settings: Sequence[str] = ()) -> Config:
     Raises:
         InputError: if the file cannot be read, or a key is missing, unknown or has a wrong value.
     """
-    settings = _as_list(settings)
+    settings = as_list(settings)
     if isinstance(config, Config):
         # Without the defaults, since one of them can depend on a key that is now set.
         given = config.model_dump(mode="json", exclude_unset=True)
@@ -48,7 +48,8 @@ def files_named(*options: object) -> list[str | Path]:
     return [option for option in options if isinstance(option, str | Path)]
 
 
-def _as_list(settings: Sequence[str]) -> Sequence[str]:
+def as_list(settings: Sequence[str]) -> Sequence[str]:
+    """The `settings`, for which a single one can stand."""
     return [settings] if isinstance(settings, str) else settings
 
 
@@ -69,7 +70,7 @@ def with_settings(config: Config, settings: Sequence[str]) -> Config:
 
     What can still change is how files are read, calibrated, stressed and reported.
     """
-    for setting in _as_list(settings):
+    for setting in as_list(settings):
         key = setting.partition("=")[0].strip()
         reads_files = key.startswith("data.") and not key.startswith("data.split")
         if not reads_files and key.partition(".")[0] not in SET_AFTER_TRAINING:

@@ -12,10 +12,13 @@ from bdgcnn.config.fields import (
     BranchName,
     ChannelName,
     Count,
+    Features,
     FileGroups,
     Formula,
     Fraction,
+    Friends,
     Integer,
+    LabelValue,
     Location,
     Number,
     OneOrMore,
@@ -66,6 +69,7 @@ class DataSection(Section):
 
     files: FileGroups
     tree: str | None = None
+    friends: Friends = ()
     event_id: Several[BranchName] = ()
     objects: Several[BranchName] = ()
     label: Formula | None = None
@@ -85,7 +89,8 @@ class PointsSection(Section):
 
     define: Table[dict[str, Formula]] = Field(default={}, max_length=MAX_DEFINITIONS)
     coordinates: OneOrMore[Formula]
-    features: OneOrMore[Formula]
+    features: Features = Field(min_length=1)
+    collections: Table[dict[ChannelName, dict[ChannelName, Number | BranchName]]] = {}
     pairs: PairsSection = PairsSection()
     cut: Formula | None = None
     index: BranchName | None = None
@@ -96,7 +101,15 @@ class PointsSection(Section):
     def _consistent(self) -> Self:
         if self.max and not self.sort_by:
             raise ValueError("max needs sort_by, such as the energy, so that the largest points are kept.")
-        for name in self.define:
+        merged = [*self.collections, *{name for own in self.collections.values() for name in own}]
+        if len(set(merged)) < len(merged):
+            raise ValueError(
+                f"collections: {max(merged, key=merged.count)!r} names a collection and a column."
+            )
+        for name, own in self.collections.items():
+            if not any(isinstance(value, str) for value in own.values()):
+                raise ValueError(f"collections.{name} needs a branch.")
+        for name in (*self.define, *merged):
             if quote(name) != name:
                 raise ValueError(f"{name!r} cannot be defined: it is reserved, or is not a plain name.")
         return self
@@ -233,6 +246,10 @@ class TrainingSection(Sized):
     tensorboard: bool = False
     augment: AugmentSection = AugmentSection()
     systematics: bool = True
+    balance: bool = False
+    flatten: Annotated[Several[Formula], Field(max_length=3)] = ()
+    start_from: Location | None = None
+    start_weight: Annotated[Number, Field(ge=0, le=1)] = 0.01
     folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
     fold: Annotated[Integer, Field(ge=0)] | None = None
 
@@ -311,9 +328,9 @@ class Config(Section):
     output: Location
     seed: Seed = 1
     data: DataSection
-    channels: dict[ChannelName, Several[Integer]]
+    channels: dict[ChannelName, Several[LabelValue]]
     points: PointsSection
-    event_features: Several[Formula] = ()
+    event_features: Features = ()
     targets: Table[dict[ChannelName, Target]] = Field(default={}, max_length=MAX_TARGETS)
     discriminants: Table[dict[ChannelName, DiscriminantSection]] = {}
     systematics: Table[dict[ChannelName, ShiftSection]] = Field(default={}, max_length=MAX_SYSTEMATICS)
@@ -460,6 +477,13 @@ class Config(Section):
                 raise ValueError(f"systematics.{name} needs sigma, the strength at one standard deviation.")
             if name in (*self.channels, UNCLAIMED_NAME):
                 raise ValueError(f"systematics.{name}: the fit has a channel of that name. Choose another.")
+        return self
+
+    @model_validator(mode="after")
+    def _training_is_consistent(self) -> Self:
+        spec = self.training
+        if spec.start_from and (self.posterior.warm_start or spec.folds > 1):
+            raise ValueError("training.start_from goes with neither posterior.warm_start nor training.folds.")
         return self
 
     @model_validator(mode="after")

@@ -4,8 +4,9 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,15 +16,17 @@ from numpy.typing import DTypeLike
 
 from bdgcnn.config import Config
 from bdgcnn.cores import granted_cores
-from bdgcnn.data.layout import starts_of
 from bdgcnn.data.sample import Sample, Tally, row_type
 from bdgcnn.data.shifts import drawn_from_priors
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.io.jagged import starts_of
 from bdgcnn.outputs import check_writable, local_path, shared_folder, to_json
 from bdgcnn.progress import log, progress_bar
 
 INDEX = "tally.json"
+KEY_LENGTH = 32
+UNUSED_DAYS = 30
 # How many times each event is stored under the systematics, each time at other values of them.
 VERSIONS = 4
 ROWS_AT_ONCE = 65_536
@@ -54,10 +57,12 @@ def hashes_of(rows: np.ndarray) -> np.ndarray:
 def cached_sample(stream: EventStream) -> Cached:
     """The usable rows of a labelled `stream`, in their order, preprocessed now if no cache has them."""
     config = stream.config
-    root = local_path(config.data.cache or local_path(config.output).absolute().parent / ".bdgcnn-cache")
+    root = _root(config)
     folder = root / _key(stream)
     if folder.exists():
         log.info("Using the preprocessed sample in %s", folder)
+        with suppress(OSError):  # another user's
+            (folder / INDEX).touch()
     else:
         try:
             check_writable(root)
@@ -67,6 +72,39 @@ def cached_sample(stream: EventStream) -> Cached:
         with shared_folder(folder) as stage:
             _build(stream, stage)
     return _open(config, folder, _versions(stream))
+
+
+def _root(config: Config) -> Path:
+    return local_path(config.data.cache or local_path(config.output).absolute().parent / ".bdgcnn-cache")
+
+
+def prune(config: Config) -> None:
+    """Delete the samples in the cache of `config` that no run has used for long, and log its size."""
+    sizes: dict[bool, list[int]] = {True: [], False: []}
+    for index in _root(config).glob(f"{'[0-9a-f]' * KEY_LENGTH}/{INDEX}"):
+        # Another job may prune too, and what is not ours to read or delete stays.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            files = json.loads(index.read_text())["bytes"]
+            is_old = (
+                time.time() - index.stat().st_mtime > UNUSED_DAYS * 86_400 and not index.parent.is_symlink()
+            )
+            if is_old:
+                # Renamed first, so that no job finds half of it.
+                shutil.rmtree(index.parent.rename(index.parent.with_suffix(".old")))
+            sizes[is_old].append(sum(files.values()))
+    if sizes[True]:
+        log.info(
+            "Deleted %d sample(s) that were unused for %d days: %s MB",
+            len(sizes[True]),
+            UNUSED_DAYS,
+            f"{sum(sizes[True]) / 1e6:,.0f}",
+        )
+    log.info(
+        "The cache %s holds %d sample(s), %s MB",
+        _root(config),
+        len(sizes[False]),
+        f"{sum(sizes[False]) / 1e6:,.0f}",
+    )
 
 
 def _versions(stream: EventStream) -> range:
@@ -84,13 +122,13 @@ def _key(stream: EventStream) -> str:
         shift.model_dump(exclude={"strengths"}) for shift in (stream.shifts or {}).values()
     ]
     files = [
-        (str(file.source), file.source.channel, file.identity, file.last_touched) for file in stream.files
+        (str(file.source), file.source.as_group(), file.identity, file.last_touched) for file in stream.files
     ]
     digest = hashlib.sha256(json.dumps([definition, files]).encode())
     # The whole package, so that moving a function to another file cannot take it out of the key.
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:KEY_LENGTH]
 
 
 def _preprocess(stream: EventStream, stage: Path, abandoned: threading.Event, index: int) -> Tally:

@@ -12,24 +12,8 @@ import numpy as np
 
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Value
+from bdgcnn.io.jagged import element, flat, ranges, starts_of
 from bdgcnn.io.trees import Tree, values_per_entry
-
-
-def starts_of(sizes: np.ndarray) -> np.ndarray:
-    """Where each group begins, if groups of these `sizes` lie end to end: [2, 3, 1] gives [0, 2, 5]."""
-    return np.cumsum(sizes) - sizes
-
-
-def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The ranges that begin at `starts` and have `sizes`, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
-    return np.repeat(starts - starts_of(sizes), sizes) + np.arange(sizes.sum())
-
-
-def flat(array: ak.Array) -> np.ndarray:
-    """All the numbers of a nested `array`, in one dimension."""
-    while array.ndim > 1:
-        array = ak.flatten(array)
-    return np.asarray(array)
 
 
 @dataclass(frozen=True)
@@ -162,7 +146,7 @@ class Table:
             return self.replaced[name]
         array = self.arrays[name.name]
         if name.position is not None:
-            values = _element(array, name)
+            values = element(array, name.position)
             if array.ndim == 3:
                 self._agreed_lengths([*self.layout.objects, name.name], axis=1)
             return Value(values if array.ndim == 3 else self.to_rows(values), per_point=False)
@@ -217,16 +201,3 @@ class Table:
         row = starts_of(self.rows_per_entry)[entry[owned]] + index[owned].astype(int)
         self.sizes = np.bincount(row, minlength=self.rows_per_entry.sum())
         self._chosen = owned[np.argsort(row, kind="stable")]
-
-
-def _element(array: ak.Array, name: Name) -> np.ndarray:
-    """Element `position` of each innermost list, or NaN where the list is too short."""
-    assert name.position is not None
-    sizes = flat(ak.num(array, axis=-1))
-    present = sizes > name.position
-    values = flat(array)[starts_of(sizes)[present] + name.position]
-    if present.all():
-        return values
-    out = np.full(len(sizes), np.nan)
-    out[present] = values
-    return out

@@ -30,7 +30,7 @@ class SeenEvents:
         identities: of content and event id together.
         contents, splits, folds: of content alone, for files without those ids; and the split and fold of
             each.
-        inherited: those contents that are from before the run was recalibrated on other files.
+        inherited: those contents that are from before the run was recalibrated or fine-tuned on other files.
     """
 
     identities: np.ndarray
@@ -64,7 +64,7 @@ class SeenEvents:
         return cls(np.unique(identities(rows)), contents, splits, own_folds, inherited)
 
     @property
-    def before_recalibration(self) -> "SeenEvents":
+    def only_inherited(self) -> "SeenEvents":
         """The inherited events alone."""
         nothing = np.zeros(0, np.uint64)
         return SeenEvents(nothing, self.inherited, *self.by_content(self.inherited), nothing)
@@ -106,6 +106,7 @@ class Provenance:
         trains_on_test: whether its test split is trained on too, as it is with folds.
         warm_start: the model hash of the run that its training started from, if any.
         recalibrated_from: the model hash of the run that it is a recalibration of, if any.
+        spectra: of the observers that its training flattened, as `Reweighting.spectra` gives them.
     """
 
     data: DataSection
@@ -119,6 +120,7 @@ class Provenance:
     trains_on_test: bool = False
     warm_start: str | None = None
     recalibrated_from: str | None = None
+    spectra: dict[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """The section `sample` of run.json. `data` and `seen` are stored apart."""
@@ -132,6 +134,7 @@ class Provenance:
             "trains_on_test": self.trains_on_test,
             "warm_start": self.warm_start,
             "recalibrated_from": self.recalibrated_from,
+            "spectra": self.spectra,
         }
 
     @classmethod
@@ -149,6 +152,7 @@ class Provenance:
             trains_on_test=stored.get("trains_on_test", False),
             warm_start=stored.get("warm_start"),
             recalibrated_from=stored.get("recalibrated_from"),
+            spectra=stored.get("spectra", {}),
         )
 
     def splits_by_id(self, event_hashes: np.ndarray) -> np.ndarray:
@@ -229,15 +233,18 @@ class Recogniser:
     def _is_placed_by_id(self) -> bool:
         """Whether a row's id alone decides its split, for a run that did not record its dropped rows."""
         tree = self.reader.tree
-        is_own = tree.uuid in self.provenance.uuids and self.provenance.data.tree in (None, tree.name)
+        is_own = tree.uuid in self.provenance.uuids and (
+            bool(tree.source.tree) or self.provenance.data.tree in (None, tree.name)
+        )
         if is_own and self._ids_compare:
             return True
         if not self.needs_dropped_rows or not self._survey.holds_seen_events:
             return False
         if self._survey.holds_inherited_events or not self._ids_compare:
             raise InputError(
-                f"{tree.source} holds events that the run was fitted on, before a recalibration or under "
-                "another data.event_id, and the rest would be no fair sample. Give other files."
+                f"{tree.source} holds events that the run was fitted on, before a recalibration or a "
+                "fine-tuning, or under another data.event_id, and the rest would be no fair sample. Give "
+                "other files."
             )
         return True
 

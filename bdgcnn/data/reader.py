@@ -12,15 +12,17 @@ import numpy as np
 from bdgcnn.config import Config
 from bdgcnn.config.channels import UNCLAIMED
 from bdgcnn.config.schema import MAX_CLOUD_POINTS
-from bdgcnn.data.layout import Layout, Table, ranges, starts_of
+from bdgcnn.data.layout import Layout, Table
 from bdgcnn.data.ordering import leading_points
 from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
-from bdgcnn.data.shifts import Shifted, Shifts, branches_of, check_reaches, weights_of
-from bdgcnn.data.splits import assign_folds, hash_groups, hash_ids
+from bdgcnn.data.shifts import Shifted, Shifts, branches_of, check_reaches, check_reaches_sums, weights_of
+from bdgcnn.data.splits import assign_folds, hash_groups
 from bdgcnn.errors import InputError
-from bdgcnn.expressions import Name, Scope, needs, parse, truth
+from bdgcnn.expressions import Name, Scope, Value, needs, parse, truth
 from bdgcnn.expressions.functions import Groups
-from bdgcnn.hashing import hash_columns
+from bdgcnn.hashing import hash_columns, hash_ids, text_codes
+from bdgcnn.io.derived import merged_recipes
+from bdgcnn.io.jagged import ranges, starts_of
 from bdgcnn.io.trees import MAX_VALUES_PER_ENTRY, Tree
 
 POINTS_PER_CHUNK = 131_072
@@ -50,6 +52,13 @@ class Chunk:
     scope: Scope
     under: Callable[[Sequence[Shifted]], Sample]
 
+    @classmethod
+    def blank(cls, config: Config) -> "Chunk":
+        """That of a tree with no branches and no entries, under a `config`."""
+        none = np.zeros(0, np.int64)
+        sample = Sample(np.zeros(0, row_type(config)), np.zeros((0, len(config.points.columns)), np.float32))
+        return cls(0, none, sample, Tally(), {}, Scope(none, lambda _: Value(none, False)), lambda _: sample)
+
 
 class Reader:
     """Checks a tree against a config at once, and then yields its chunks.
@@ -70,6 +79,7 @@ class Reader:
         self.config = config
         self.labelled = labelled
         data, points = config.data, config.points
+        tree.merged = merged_recipes(points.collections)
         label = None if labelled and tree.source.channel else data.label
         if labelled and config.classifies and not label and not tree.source.channel:
             raise InputError(
@@ -111,6 +121,10 @@ class Reader:
             names = list(dict.fromkeys(names + branches_of(shift)))
         self._check_branches(names)
         self.layout = Layout.of(tree, names, data.objects, points.index)
+        for name, shift in (shifts or {}).items():
+            check_reaches_sums(
+                name, shift, self._names([*inputs, data.cut, *data.observers]), self.layout.points
+            )
         depends_on_tau = any(name in self.layout.objects for name, _ in self._names(of_points))
         if self.layout.shares_points and not depends_on_tau:
             raise InputError(
@@ -316,11 +330,17 @@ class Reader:
         rows["weight"] = scope.per_row(self.weight or "1", "data.weight")
         for column, text in enumerate(self.config.data.observers):
             values = self._extra(text, "data.observers", table, scope) if text in self._extras else np.nan
+            if np.asarray(values).dtype.kind == "U":
+                raise InputError(f"data.observers: {text!r} is text. Compare it, as in {text} == 'rho'.")
             rows["observers"][:, column] = values
 
     def _add_hashes(self, rows: np.ndarray, table: Table) -> None:
         # Hashed before any arithmetic, whose last bits could differ between machines.
         values = [table.branch(name) for name in self._input_names]
+        values = [
+            own._replace(array=text_codes(own.array)) if own.array.dtype.kind == "U" else own
+            for own in values
+        ]
         of_points = hash_columns((v.array.astype(float) for v in values if v.per_point), table.sizes.sum())
         of_rows = [value.array.astype(float) for value in values if not value.per_point]
         rows["content_hash"] = hash_columns([hash_groups(of_points, table.sizes), *of_rows], len(rows))
@@ -359,6 +379,8 @@ class Reader:
                 columns[name] = table.per_entry(name)
             elif name not in columns:
                 values = np.array(self._extra(text, "data.label or data.observers", table, scope))
+                if self.layout.objects and values.dtype.kind == "U":
+                    continue  # uproot cannot write lists of text
                 columns[name] = ak.unflatten(values, table.rows_per_entry) if self.layout.objects else values
         return {self._copy_names[name]: column for name, column in columns.items()}
 

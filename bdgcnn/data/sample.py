@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bdgcnn.config import Config
-from bdgcnn.data.layout import ranges, starts_of
+from bdgcnn.io.jagged import ranges, starts_of
 from bdgcnn.io.sources import Source
 
 # The bits of bdgcnn_status. A row with any of the first three is not scored.
@@ -111,7 +111,8 @@ class Tally:
         lowest_bit = status & (~status + 1)
         counts = {key: int((lowest_bit == bit).sum()) for key, bit, _ in cls.REASONS}
         values, times = np.unique(unclaimed_labels, return_counts=True)
-        unclaimed = {f"{value:.15g}": int(count) for value, count in zip(values, times, strict=True)}
+        shown = "s" if values.dtype.kind == "U" else ".15g"
+        unclaimed = {format(value, shown): int(count) for value, count in zip(values, times, strict=True)}
         return cls(Counter(read=len(status), **counts), Counter(unclaimed))
 
     def add(self, other: "Tally") -> None:

@@ -1,6 +1,6 @@
 """Changing stored values as they are read, to stand for a detector that differs from the simulation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from bdgcnn.config.shifts import STRENGTH, ShiftSection
 from bdgcnn.data.layout import Table
 from bdgcnn.errors import InputError, suggestion
 from bdgcnn.expressions import Name, Scope, Value, needs, truth
+from bdgcnn.expressions.root import entry_reduction
 from bdgcnn.hashing import uniform
 
 Shifts = Mapping[str, ShiftSection]
@@ -38,6 +39,22 @@ def check_reaches(name: str, shift: ShiftSection, used: list[Name]) -> None:
         if Name(branch) not in used:
             hint = suggestion(branch, [own for own, _ in used])
             raise InputError(f"{name}.set: no input or cut reads a branch called {branch!r}.{hint}")
+
+
+def check_reaches_sums(name: str, shift: ShiftSection, used: list[Name], of_points: Sequence[str]) -> None:
+    """Raise InputError if the `shift` of that `name` changes what one of ROOT's sums among `used` reads.
+
+    Those see the branches as they are stored. `of_points` are the branches that `keep` thins.
+    """
+    changed = {*shift.set, *(of_points if shift.keep else ())}
+    for own, _ in used:
+        if (reduction := entry_reduction(own)) and changed & {
+            read for read, _ in needs(reduction[1:], {})[1]
+        }:
+            raise InputError(
+                f"{name}: {own} reads what is stored, and so would not be shifted. Write "
+                f"{reduction[0]}({reduction[1]})."
+            )
 
 
 @dataclass(frozen=True)

@@ -15,19 +15,6 @@ TINY = np.uint64(1)
 DIGEST_RANGE = 2**48  # exact in any JSON reader
 
 
-def hash_ids(columns: list[np.ndarray]) -> np.ndarray:
-    """[entries]: a hash of the event id in `columns`. Equal ids hash alike, whatever type stores them."""
-
-    def word(column: np.ndarray) -> np.ndarray:
-        if column.dtype.kind != "f":
-            return column.astype(np.int64)
-        whole = (column == np.floor(column)) & (np.abs(column) < 2.0**63)
-        as_integer = np.where(whole, column, 0).astype(np.int64)
-        return np.where(whole, as_integer, column.astype(float).view(np.int64))
-
-    return hash_columns(map(word, columns), len(columns[0]))
-
-
 def hash_groups(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """[groups]: a hash of each group of `sizes[group]` consecutive `hashes`, blind to the order within it."""
     running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(hashes)])

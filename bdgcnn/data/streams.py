@@ -1,13 +1,14 @@
 """The one way in which commands read events: checked, cut, shifted, tallied, and chunk by chunk."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from bdgcnn.config import Config
 from bdgcnn.config.channels import UNCLAIMED
+from bdgcnn.config.fields import FriendSection
 from bdgcnn.cores import one_ahead
 from bdgcnn.data.event_weights import WeightCheck
 from bdgcnn.data.provenance import KnownFile, Provenance, Recogniser
@@ -17,8 +18,10 @@ from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.shifts import Shifts
 from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, VALIDATION, among, digest
 from bdgcnn.errors import InputError, JobError
-from bdgcnn.io.sources import Source, find_sources
-from bdgcnn.io.trees import open_tree
+from bdgcnn.io.finding import anchored, find_sources
+from bdgcnn.io.opening import open_tree
+from bdgcnn.io.sources import Source
+from bdgcnn.io.trees import Tree
 from bdgcnn.progress import log, progress_bar
 
 
@@ -49,6 +52,7 @@ class CheckedFile:
         weight: the expression for its weights, if they are read.
         lacking: the label, observers and other weights that it cannot give.
         example: no entries, but every column.
+        is_blank: whether its tree has neither entries nor branches.
     """
 
     source: Source
@@ -60,6 +64,7 @@ class CheckedFile:
     weight: str | None
     lacking: Sequence[str]
     example: Events
+    is_blank: bool
 
 
 class Findings:
@@ -164,7 +169,7 @@ class EventStream:
 
         It has the shifts that training goes across.
         """
-        sources = sources or find_sources(config.data.files)
+        sources = sources or find_sources(config.data.files, config.data)
         return cls(sources, config, labelled=True, shifts=config.trained_across).check()
 
     @cached_property
@@ -174,14 +179,33 @@ class EventStream:
         with progress_bar(len(self.sources), "checking", "file") as bar:
             for source in self.sources:
                 with open_tree(source, self.config.data.tree) as tree:
-                    reader = Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
-                known_as = KnownFile(tree.uuid, source.channel, tree.version)
-                facts = (tree.name, tree.entries, tree.identity, tree.last_touched)
-                none = np.zeros(0, int)
-                empty = Events(**vars(reader.empty_chunk), splits=none, held_out=none > 0, chosen=none)
-                files.append(CheckedFile(source, *facts, known_as, reader.weight, reader.lacking, empty))
+                    files.append(self._checked(tree))
                 bar.update()
-        return files
+        # A tree with no branches gets the columns of the others, so that the ntuples can be merged.
+        like = next((file for file in files if not file.is_blank), files[0])
+        return [
+            replace(file, weight=like.weight, lacking=like.lacking, example=like.example)
+            if file.is_blank
+            else file
+            for file in files
+        ]
+
+    def _checked(self, tree: Tree) -> CheckedFile:
+        reader = (
+            None if tree.is_blank else Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
+        )
+        none = np.zeros(0, int)
+        empty = Events(
+            **vars(reader.empty_chunk if reader else Chunk.blank(self.config)),
+            splits=none,
+            held_out=none > 0,
+            chosen=none,
+        )
+        known_as = KnownFile(tree.uuid, tree.source.channel, tree.version)
+        facts = (tree.source, tree.name, tree.entries, tree.identity, tree.last_touched, known_as)
+        return CheckedFile(
+            *facts, reader.weight if reader else None, reader.lacking if reader else [], empty, tree.is_blank
+        )
 
     def new_findings(self, uses_weights: bool = True) -> Findings:
         """Empty findings for one pass, to hand to `read`. Weights are checked only with `uses_weights`."""
@@ -201,7 +225,12 @@ class EventStream:
     @property
     def locations(self) -> list[str]:
         """The files' paths and URLs."""
-        return [source.location for source in self.sources]
+        return [name for source in self.sources for name in source.locations]
+
+    @property
+    def shared_friends(self) -> list[FriendSection]:
+        """Those of `data.friends` that can be looked for beside any input."""
+        return [anchored(friend) for friend in self.config.data.friends if friend.suits_any_input]
 
     def read(self, description: str, findings: Findings | None = None) -> Iterator[Events]:
         """Go through the events once. Every file is checked before the first is read.
@@ -232,6 +261,8 @@ class EventStream:
     def read_file(self, index: int) -> Iterator[Events]:
         """The events of the file at position `index`. Several threads can each read one file."""
         file = self.files[index]
+        if file.is_blank:
+            return
         with open_tree(file.source, self.config.data.tree) as tree:
             if (tree.identity, tree.last_touched) != (file.identity, file.last_touched):
                 raise JobError(

@@ -7,7 +7,8 @@ import numpy as np
 
 from bdgcnn.errors import InputError
 from bdgcnn.expressions.functions import CONDITIONS, ELEMENTWISE, REDUCTIONS, Groups
-from bdgcnn.expressions.parse import LARGEST_EXACT_INTEGER, Call, Name, needs, parse
+from bdgcnn.expressions.parse import LARGEST_EXACT_INTEGER, Call, Name, Text, needs, parse
+from bdgcnn.hashing import text_codes
 
 
 class Value(NamedTuple):
@@ -17,7 +18,7 @@ class Value(NamedTuple):
         array: `[rows]`, `[points]` with the points of all rows in turn, or one constant.
         per_point: whether it is `[points]`.
         kind: "number" for a plain branch, "flag" for a boolean one, "condition" for the result of a test, and
-            "formula" for any other result. Only count() asks.
+            "formula" for any other result; or "text", which is held as codes.
     """
 
     array: np.ndarray
@@ -54,7 +55,8 @@ class Scope:
         if value.per_point:
             raise InputError(
                 f"{key}: {text!r} has a value for each point, but one for each event is needed. Reduce it "
-                "(sum, mean, max), pick an element (name[0]), or name per-tau branches in data.objects."
+                "(sum, mean, max; count(x > 5) > 0 for any), pick an element (name[0]), or name per-tau "
+                "branches in data.objects."
             )
         return np.broadcast_to(value.array, self.sizes.shape)
 
@@ -69,12 +71,19 @@ class Scope:
                 elif isinstance(step, Name):
                     stack.append(self._look_up(step))
                 else:
-                    stack.append(Value(np.asarray(step), per_point=False))
+                    stack.append(
+                        Value(np.asarray(float(step)), False, "text" if isinstance(step, Text) else "number")
+                    )
+        if stack[0].kind == "text":
+            raise InputError(f"{text!r} is text, and a number is needed. Compare it, as in name == 'rho'.")
         return stack[0]
 
     def _look_up(self, name: Name) -> Value:
         if name not in self._known:
             array, per_point, _ = self._branch(name)
+            if array.dtype.kind == "U":
+                self._known[name] = Value(text_codes(array), per_point, "text")
+                return self._known[name]
             numbers = array.astype(np.float64)
             if array.dtype.kind in "iu" and (np.abs(numbers) >= LARGEST_EXACT_INTEGER).any():
                 raise InputError(
@@ -91,6 +100,12 @@ class Scope:
 
     def _call(self, call: Call, values: list[Value], text: str) -> Value:
         per_point = any(value.per_point for value in values)
+        are_text = [value.kind == "text" for value in values]
+        if any(are_text) and not (all(are_text) and call.function in ("==", "!=")):
+            raise InputError(
+                f"In {text!r}, text can only be compared with text, by == or !=. A branch's name takes no "
+                "quotes."
+            )
         if call in REDUCTIONS:
             if not per_point:
                 raise InputError(

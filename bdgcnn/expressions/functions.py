@@ -92,6 +92,7 @@ ELEMENTWISE: dict[tuple[str, int], Callable[..., np.ndarray]] = {
     ("max", 2): np.maximum,
     ("delta_phi", 2): _delta_phi,
     ("where", 3): _where,
+    ("if_missing", 2): lambda x, other: _where(np.isnan(x), other, x),
     ("clip", 3): np.clip,
     **{("uniform", keys): _uniform for keys in range(1, 7)},
     **{("normal", keys): _normal for keys in range(1, 7)},

@@ -8,6 +8,8 @@ from typing import NamedTuple, NoReturn
 
 from bdgcnn.errors import InputError, suggestion
 from bdgcnn.expressions.functions import ALIASES, CONSTANTS, ELEMENTWISE, REDUCTIONS
+from bdgcnn.expressions.root import AS_ROOT, ENTRY_REDUCTIONS, METHODS, NOT_OURS
+from bdgcnn.hashing import text_code
 
 MAX_LENGTH = 10_000
 MAX_NESTING = 100
@@ -26,6 +28,10 @@ class Call(NamedTuple):
 
     function: str
     arguments: int
+
+
+class Text(float):
+    """A step that is text in quotes. It is held as the `text_code` that a branch of text has too."""
 
 
 Step = float | Name | Call
@@ -61,8 +67,8 @@ class Expression:
 
 _BARE = r"[^\W\d]\w*(?:\.\w+)*"
 _TOKEN = re.compile(
-    rf"""\s*(?:(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|(?P<bare>{_BARE})|`(?P<quoted>[^`]+)`
-    |(?P<symbol>\*\*|&&|\|\||[<>=!]=|\S))""",
+    rf"""\s*(?:(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|(?P<bare>(?:TMath::|std::)?{_BARE}\$?)
+    |`(?P<quoted>[^`]+)`|(?P<text>"[^"]*"|'[^']*')|(?P<symbol>\*\*|&&|\|\||[<>=!]=|\S))""",
     re.VERBOSE,
 )
 _WORDS = ("and", "or", "not")
@@ -86,8 +92,7 @@ _HINTS = {
     "&": "Write && for 'and', or bit(x, n) to test a bit.",
     "|": "Write || for 'or'.",
     "=": "Write == to compare.",
-    "?": "Write where(condition, a, b).",
-    ":": f"{_BACKTICKS} Functions have no prefix: abs(x).",
+    ":": _BACKTICKS,
     "#": _BACKTICKS,
     **dict.fromkeys("–—−", "It is a typographic dash: type - instead."),
     **dict.fromkeys("“”‘’", "It is a typographic quote: type a plain one."),
@@ -97,7 +102,11 @@ _HINTS = {
 
 def quote(name: str) -> str:
     """A branch's `name` as an expression spells it: between backticks, unless it is a plain name."""
-    return name if re.fullmatch(_BARE, name) and name not in (*_WORDS, *CONSTANTS) else f"`{name}`"
+    return (
+        name
+        if re.fullmatch(rf"{_BARE}(\[:, \d+\])?", name) and name not in (*_WORDS, *CONSTANTS)
+        else f"`{name}`"
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -122,8 +131,10 @@ class _Parser:
         self.steps: list[Step] = []
         self.constants: list[str] = []
         self.tokens: list[tuple[str, str]] = []
+        self.ends: list[int] = []  # of each token, in the text
         for match in _TOKEN.finditer(text.rstrip()):
             kind = str(match.lastgroup)
+            self.ends.append(match.end())
             self.tokens.append(("symbol" if match["bare"] in _WORDS else kind, match[kind]))
         self.tokens.append(("end", ""))
 
@@ -176,10 +187,16 @@ class _Parser:
             self.at += 1
             self.expression(_SIGN if function == "pow" else binding)
             self.steps.append(Call(function, 2))
+        if looser == 0 and self.accept("?"):
+            self.expression(0)
+            self.expect(":")
+            self.expression(0)
+            self.steps.append(Call("where", 3))
         self.depth -= 1
 
     def operand(self) -> None:
         """Read a number, a name, a call, a bracket, or one of those after a sign or a negation."""
+        self.accept("@")
         kind, token = self.tokens[self.at]
         if kind == "end" or (kind == "symbol" and token not in ("(", "+", "-", "!", "not")):
             self.unexpected()
@@ -193,13 +210,22 @@ class _Parser:
             self.expression(_NOT if token == "not" else _SIGN)
             if token != "+":
                 self.steps.append(Call("-" if token == "-" else "not", 1))
+        elif kind == "text":
+            self.steps.append(Text(text_code(token[1:-1])))
+        elif kind == "bare" and token in NOT_OURS:
+            self.fail(f"{token} is ROOT's alone. {NOT_OURS[token]}")
         elif kind == "bare" and self.accept("("):
-            self.call(ALIASES.get(token, token))
+            self.any_call(token)
         elif kind == "bare" and token in CONSTANTS:
             self.steps.append(CONSTANTS[token])
             self.constants.append(token)
+        elif not self.accept("["):
+            self.steps.append(Name(token))
+        elif self.accept(":"):
+            self.expect(",")
+            self.steps.append(Name(f"{token}[:, {self.position()}]"))
         else:
-            self.steps.append(Name(token, self.position() if self.accept("[") else None))
+            self.steps.append(Name(token, self.position()))
 
     def number(self, token: str) -> float:
         value = float(token)
@@ -210,10 +236,28 @@ class _Parser:
     def position(self) -> int:
         token = self.tokens[self.at][1]
         if not token.isdecimal() or len(token) > 9:
-            self.fail("only a position such as [0] can follow a name.")
+            self.fail("only a position such as [0], or a column such as [:, 0], can follow a name.")
         self.at += 1
         self.expect("]")
         return int(token)
+
+    def any_call(self, token: str) -> None:
+        """Read on after `token` and its bracket. The tree works out ROOT's sums, as branches of their own."""
+        branch, _, method = token.rpartition(".")
+        if token in ENTRY_REDUCTIONS:
+            start, steps = self.ends[self.at - 1], len(self.steps)
+            self.expression(0)
+            self.expect(")")
+            self.steps[steps:] = [Name(f"{token}({self.text[start : self.ends[self.at - 1] - 1].strip()})")]
+        elif branch and method in (*METHODS, "size") and self.accept(")"):
+            self.steps.append(
+                Name(f"Length$({branch})" if method == "size" else f"{branch}.{METHODS[method]}")
+            )
+        elif token == "TMath::Pi" and self.accept(")"):
+            self.steps.append(CONSTANTS["pi"])
+        else:
+            name = re.sub("^(tmath|std)::", "", token.lower()) if "::" in token else token
+            self.call((ALIASES | AS_ROOT).get(name, name))
 
     def call(self, function: str) -> None:
         known = [key for key in (*ELEMENTWISE, *REDUCTIONS) if key[0].isidentifier()]

@@ -13,12 +13,14 @@ import uproot
 from uproot.writing import identify
 
 from bdgcnn.errors import InputError
+from bdgcnn.io.columnar import parquet_module
 from bdgcnn.io.sources import Source
 from bdgcnn.locking import taking_turns
 from bdgcnn.outputs import atomic_file, local_path, to_json, writing
 
 TREE = "bdgcnn"
 SUFFIX = ".bdgcnn.root"
+PARQUET_SUFFIX = ".bdgcnn.parquet"
 METADATA = "bdgcnn_metadata"
 TOTALS = "bdgcnn_totals"
 FRIENDS = "friends.tsv"
@@ -35,14 +37,22 @@ def _counter_of(branch: str) -> str:
     return "bdgcnn_n_draws" if branch.startswith("bdgcnn_draws_") else "bdgcnn_n"
 
 
+def _type_of(column: np.ndarray | ak.Array) -> Any:
+    if isinstance(column, ak.Array):
+        return column.type.content
+    return "string" if column.dtype.kind == "U" else (column.dtype, column.shape[1:])
+
+
+def _joined(parts: Sequence[Columns]) -> Columns:
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: ak.Array(own) if _type_of(own) == "string" else own for name, own in columns.items()}
+
+
 class _TreeWriter:
     """Appends to a new TTree `name` in `directory`, with the branches of the columns `example`."""
 
     def __init__(self, directory: Any, name: str, example: Columns) -> None:
-        types = {
-            key: column.type.content if isinstance(column, ak.Array) else (column.dtype, column.shape[1:])
-            for key, column in example.items()
-        }
+        types = {key: _type_of(column) for key, column in example.items()}
         # mktree, since assigning to a key would make an RNTuple, which AddFriend rejects.
         self.tree = directory.mktree(name, types, title=name, counter_name=_counter_of)
         self._waiting: list[Columns] = []
@@ -56,8 +66,7 @@ class _TreeWriter:
 
     def flush(self) -> None:
         if self._bytes:
-            parts = self._waiting
-            self.tree.extend({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+            self.tree.extend(_joined(self._waiting))
         self._waiting = []
         self._bytes = 0
 
@@ -101,20 +110,52 @@ class NtupleWriter:
         return entries
 
 
+class ParquetWriter:
+    """Writes the main tree's columns as Parquet. `file` and `examples` are as for `NtupleWriter`."""
+
+    def __init__(self, file: BinaryIO, examples: Mapping[str, Columns]) -> None:
+        self._writer = parquet_module().ParquetWriter(file, self._table(examples).schema, compression="zstd")
+        self._entries = 0
+
+    @staticmethod
+    def _table(trees: Mapping[str, Columns]) -> Any:
+        return ak.to_arrow_table(ak.to_packed(ak.Array(dict(trees[TREE]))), extensionarray=False)
+
+    def add(self, trees: Mapping[str, Columns]) -> None:
+        """Append the entries of the main one of the `trees`."""
+        table = self._table(trees)
+        self._writer.write_table(table)
+        self._entries += len(table)
+
+    def finish(self, metadata: Mapping[str, Any], totals: Mapping[str, float]) -> int:
+        """Store the `metadata`, which has the `totals` too, and return the number of entries."""
+        self._writer.add_key_value_metadata({METADATA: to_json({**metadata, "entries": self._entries})})
+        self._writer.close()
+        return self._entries
+
+
+def _metadata_parts_and_entries(handle: BinaryIO, is_parquet: bool) -> tuple[dict[str, Any], int, int]:
+    if is_parquet:
+        footer = parquet_module().read_metadata(handle)
+        return json.loads(footer.metadata[METADATA.encode()]), 1, footer.num_rows
+    with uproot.open(handle) as file:
+        metadata = json.loads(str(file[METADATA]))
+        entries = file[TREE].num_entries if TREE in file else metadata.get("entries")
+        return metadata, len(file.keys(filter_name=METADATA)), entries
+
+
 def read_metadata(path: str | Path) -> dict[str, Any]:
     """The metadata of a file that `predict` or `select` wrote.
 
     Args:
-        path: a local ROOT file.
+        path: a local ROOT or Parquet file.
 
     Raises:
         InputError: for any other file, and for one that was merged: its metadata is of one part alone.
     """
     try:
-        with local_path(path).open("rb") as handle, uproot.open(handle) as file:
-            metadata = json.loads(str(file[METADATA]))
-            parts = len(file.keys(filter_name=METADATA))
-            entries = file[TREE].num_entries if TREE in file else metadata.get("entries")
+        with local_path(path).open("rb") as handle:
+            metadata, parts, entries = _metadata_parts_and_entries(handle, Source(str(path)).is_parquet)
     except Exception as error:  # each kind of damage has its own error
         raise InputError(f"{path} is not a finished ntuple of bdgcnn: {error}") from None
     if parts > 1 or entries != metadata.get("entries"):

@@ -1,21 +1,22 @@
-"""From the paths, globs and URLs that users give to a list of files."""
+"""One input: where it is, and how to speak of it."""
 
-import glob
+import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import awkward as ak
-import fsspec
+import numpy as np
 
-from bdgcnn.config.fields import FileGroup
+from bdgcnn.config.fields import FriendSection
 from bdgcnn.errors import InputError
-from bdgcnn.outputs import local_path
 
-URL_SCHEMES = ("root", "https", "http")
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+#: The location of an array, and so the `data.files` of a run that was trained on one.
+IN_MEMORY = "the array in memory"
 
 Files = str | Path | Iterable[str | Path]
 
@@ -28,18 +29,34 @@ class Source:
         location: an absolute path or a URL. It can hold a secret, so messages show `str(source)`.
         channel: the channel of all its events, if they share one.
         events: the array, if the input is not a file.
+        content_id: a hash of that array, if a run is to know it again.
+        tree: the one to read, if it is one of several of the file's that are inputs.
+        friends, event_id: the trees that add branches, and the branches by which they are matched.
     """
 
     location: str
     channel: str | None = None
     events: ak.Array | None = field(default=None, compare=False, repr=False)
+    tree: str | None = None
+    friends: tuple[FriendSection, ...] = ()
+    event_id: tuple[str, ...] = ()
+    content_id: str = ""
 
     @classmethod
     def in_memory(cls, events: ak.Array) -> "Source":
         """The source for `events`, an awkward array whose fields are branches."""
         if isinstance(events, ak.Array) and isinstance(events.type.content, ak.types.RecordType):
-            return cls("the array", events=events)
+            return cls(IN_MEMORY, events=events)
         raise InputError("The events must be an awkward array with one record of branches for each entry.")
+
+    @property
+    def hashed(self) -> "Source":
+        """This array in memory, with its `content_id`."""
+        form, _, buffers = ak.to_buffers(ak.to_packed(self.events))
+        digest = hashlib.sha256(form.to_json().encode())
+        for buffer in buffers.values():
+            digest.update(np.ascontiguousarray(buffer).data)
+        return replace(self, content_id=digest.hexdigest()[:32])
 
     @property
     def is_remote(self) -> bool:
@@ -54,12 +71,40 @@ class Source:
         url = urlsplit(self.location)
         return PurePosixPath(os.path.normpath(f"/{url.hostname}/{unquote(url.path)}"))
 
-    def __str__(self) -> str:
+    @property
+    def is_parquet(self) -> bool:
+        """Whether its name is that of a Parquet file."""
+        return self.path.suffix.lower() in PARQUET_SUFFIXES
+
+    @property
+    def public_location(self) -> str:
         """The location without a URL's password and query, which can hold an access token."""
         if not self.is_remote:
             return self.location
         url = urlsplit(self.location)
         return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+    def __str__(self) -> str:
+        return f"{self.public_location}:{self.tree}" if self.tree else self.public_location
+
+    def location_of(self, friend: FriendSection) -> str:
+        """Where the file of one `friend` of this input is."""
+        folder = self.public_location.rpartition("/")[0]
+        return (
+            friend.files.replace("{folder}", folder).replace("{stem}", self.path.stem)
+            if friend.files
+            else self.location
+        )
+
+    @property
+    def locations(self) -> list[str]:
+        """Its own file, and its friends'."""
+        return [self.location, *map(self.location_of, self.friends)]
+
+    def as_group(self) -> dict[str, Any]:
+        """The item of `data.files` that names just this input, with the friends that are its alone."""
+        friends = [own.model_dump() for own in self.friends if not own.suits_any_input]
+        return {"files": self.public_location, "channel": self.channel, "tree": self.tree, "friends": friends}
 
     def describe(self, error: BaseException) -> str:
         """The text of `error` on one line, without the secrets of this file's URL."""
@@ -69,72 +114,3 @@ class Source:
             for secret in filter(None, (url.query, url.password)):
                 text = text.replace(secret, "...").replace(unquote(secret), "...")
         return text[:300].rstrip(".")
-
-
-def find_sources(groups: Iterable[FileGroup]) -> list[Source]:
-    """The files that the `groups` of `data.files` name, in their order.
-
-    A glob's matches are sorted, and a file that is named twice counts once.
-    """
-    found: dict[str, Source] = {}
-    for group in groups:
-        for location in chain.from_iterable(map(_expand, group.files)):
-            source = Source(location, group.channel)
-            first = found.setdefault(location if source.is_remote else os.path.realpath(location), source)
-            if first.channel != source.channel:
-                raise InputError(
-                    f"{source} is listed both as {first.channel or 'labelled by data.label'} and as "
-                    f"{source.channel or 'labelled by data.label'}. List it once."
-                )
-    return list(found.values())
-
-
-def given_sources(files: Files) -> list[Source]:
-    """The sources for `files`: paths, globs or URLs from a command line or a call."""
-    names = [files] if isinstance(files, str | Path) else list(files)
-    if not names or not all(names):
-        raise InputError("An input file's name is empty, or there is none.")
-    return find_sources([FileGroup.model_construct(files=tuple(map(os.fspath, names)))])
-
-
-def _expand(pattern: str) -> list[str]:
-    if "://" in pattern:
-        matches = _expand_url(pattern)
-    else:
-        path = local_path(pattern)
-        # A name like "run[1].root" means itself if it exists.
-        names = [str(path)] if os.path.lexists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH207
-        matches = sorted(_absolute(Path(name)) for name in names)
-    if not matches:
-        shown = Source(pattern)  # without a URL's secrets
-        raise InputError(f"There is no file {shown}. Relative paths start at the working directory.")
-    return matches
-
-
-def _absolute(path: Path) -> str:
-    # Links keep their own names, except that ".." after a linked folder can only be followed.
-    return str(path.parent.resolve() / path.name if ".." in path.parts else path.absolute())
-
-
-def _expand_url(pattern: str) -> list[str]:
-    try:
-        url = urlsplit(pattern)
-    except ValueError as error:
-        raise InputError(f"An input is not a valid URL: {error}.") from None
-    source = Source(pattern)
-    if url.scheme not in URL_SCHEMES or "::" in url.path:
-        raise InputError(f"Cannot read {source}: a URL must be a plain root://, https:// or http:// one.")
-    try:
-        system, path = fsspec.core.url_to_fs(pattern)
-    except (ImportError, ValueError) as error:
-        reason = source.describe(error)
-        raise InputError(f"Reading {source} needs bdgcnn's extra 'remote': {reason}.") from None
-    if "*" not in url.path:
-        return [pattern]
-    try:
-        names = sorted(system.glob(path))
-    except OSError as error:
-        raise InputError(f"Cannot list {source}: {source.describe(error)}.") from None
-    if url.scheme != "root":
-        return names
-    return [url._replace(path="//" + name.lstrip("/")).geturl() for name in names]

@@ -1,165 +1,165 @@
-"""Reading branches of a TTree or an RNTuple. Only names reach uproot, which would `eval` an expression."""
+"""A tree, whatever stores it: its own branches, its friends', and those that are derived from them."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from itertools import pairwise
+from typing import Any, Protocol
 
 import awkward as ak
-import fsspec
 import numpy as np
-import uproot
 
 from bdgcnn.errors import InputError, JobError, suggestion
+from bdgcnn.io.derived import Recipe, recipe_for
 from bdgcnn.io.sources import Source
 
-TREE_CLASSES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
-BYTES_PER_BLOCK = 2 * 2**20
 MAX_VALUES_PER_ENTRY = 1_000_000
 _LIST_TYPES = (ak.types.ListType, ak.types.RegularType)
 
 
 @dataclass(frozen=True)
 class BranchType:
-    """Numbers of `dtype`, inside `depth` levels of lists."""
+    """Numbers or text of `dtype`, inside `depth` levels of lists."""
 
     dtype: np.dtype
     depth: int
 
 
-class RootFile:
-    """The ROOT file of a `source`, open for reading. Use it in a `with` block.
+class Friend(Protocol):
+    """Another `tree`, whose branches go by their own names and by `alias`.name. See `bdgcnn.io.friends`."""
 
-    Attributes:
-        tree_names: its TTrees and RNTuples.
-        size: in bytes, or None if a server does not tell.
-        uuid: ROOT's own id of the file, which survives copying.
-        identity: changes with the content, unless the file's times are forged.
-        last_touched: a local file's ctime in nanoseconds; 0 for a remote one.
-    """
+    tree: "Tree"
+    alias: str
+    is_declared: bool
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.last_touched = 0
-        self._resources = ExitStack()
-        try:
-            self._open()
-        except Exception as error:
-            self._resources.close()
-            reason = source.describe(error)
-            raise InputError(f"Cannot open {source}: {reason}. Is it a whole, readable ROOT file?") from None
-
-    def _open(self) -> None:
-        location = self.source.location
-        # uproot takes ":" in a name for the start of an object's path, but not in a file object or a dict.
-        if self.source.is_remote:
-            handle: Any = {location: None}
-            size, stamp = _remote_size_and_stamp(location)
-        else:
-            handle = self._resources.enter_context(Path(location).open("rb"))  # noqa: SIM115
-            status = Path(location).stat()
-            size, stamp = status.st_size, [status.st_mtime_ns]
-            self.last_touched = status.st_ctime_ns
-        self._file = self._resources.enter_context(uproot.open(handle, array_cache=None))
-        if size is not None and size < self._file.file.fEND:
-            raise OSError(f"it is truncated, with {size:,} of its {self._file.file.fEND:,} bytes")
-        self.size = size
-        self.uuid = str(self._file.file.uuid)
-        self.identity = f"{self.uuid} {size} {stamp}"
-        classes = self._file.classnames(cycle=False)
-        self.tree_names = [name for name, kind in classes.items() if kind in TREE_CLASSES]
-
-    def __enter__(self) -> "RootFile":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._resources.close()
-
-    def tree(self, name: str | None) -> "Tree":
-        """The tree called `name` or, with None, the only one. Of several cycles, the last."""
-        names = self.tree_names
-        if not names:
-            raise InputError(f"{self.source} holds no tree. The job that wrote it may have died.")
-        advice = f"set data.tree to one of {', '.join(names)}."
-        if name is None and len(names) > 1:
-            raise InputError(f"{self.source} holds several trees: {advice}")
-        name = (name or names[0]).lstrip("/")
-        if name.partition(";")[0] not in names or (";" in name and name not in self._file.keys(cycle=True)):
-            raise InputError(f"{self.source} has no tree {name!r}: {advice}")
-        with _reading(self.source, f"the tree {name!r}"):
-            return Tree(self, name, self._file[name])
+    def read(self, name: str, start: int, stop: int) -> ak.Array:
+        """Its branch `name` for the main tree's entries from `start` to `stop`."""
 
 
-def _remote_size_and_stamp(url: str) -> tuple[int | None, list[Any]]:
-    """A remote file's size, if its server tells, and whatever the server says about its last change."""
-    system, path = fsspec.core.url_to_fs(url)
-    system.invalidate_cache()
-    info = system.info(path)
-    if url.startswith("http") and len(system.cat_file(path, 0, 4)) > 4:
-        raise OSError("its server does not serve byte ranges, so download it first")
-    return info["size"], [info.get(key) for key in ("mtime", "ETag", "Last-Modified")]
-
-
-class Tree:
-    """A TTree or an RNTuple, whose branches are read by name.
+class Tree(ABC):
+    """Branches that are read by name.
 
     Args:
-        file: it must stay open while the tree is read.
-        name: the tree's, in that file.
-        tree: uproot's object for it.
+        source, name, entries: where it is, what it is called, and its length.
+        branches: each one's path, and whatever `_array` takes for it.
+        uuid, size: of its file.
 
     Attributes:
-        entries: how many it has.
-        uuid, identity, last_touched: as `RootFile` has them.
+        uuid: survives copying.
+        identity, last_touched: change with the content, its friends' included.
         version: unlike `identity`, it stays when the file is copied. Unlike `uuid`, it changes with an
             update.
+        friends, absent_friends: those that add branches, and why any others do not.
+        merged: the columns of `points.collections`, which hide branches of the same names.
     """
 
-    def __init__(self, file: RootFile, name: str, tree: Any) -> None:
-        self.source = file.source
-        self.name = name
-        self._tree = tree
-        self.uuid = file.uuid
-        self.identity = file.identity
-        self.last_touched = file.last_touched
-        self.entries = int(tree.num_entries)
-        self.version = f"{self.uuid} {file.size} {self.entries}"
-        self.is_rntuple = not isinstance(tree, uproot.TTree)
-        self._index(list(tree.iteritems(recursive=True)))
+    kind: str
 
-    def _index(self, branches: list[tuple[str, Any]]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        entries: int,
+        branches: list[tuple[str, Any]],
+        uuid: str,
+        size: int | None,
+    ) -> None:
+        self.source, self.name, self.entries = source, name, entries
+        self.uuid = self.identity = uuid
+        self.last_touched = 0
+        self.version = f"{uuid} {size} {entries}"
+        self.friends: list[Friend] = []
+        self.absent_friends: list[str] = []
+        self.merged: dict[str, Recipe] = {}
         self._by_path = dict(branches)
         self._times_stored = Counter(path for path, _ in branches)
         self._paths_by_name: dict[str, list[str]] = defaultdict(list)
-        for path, branch in self._by_path.items():
-            if not self.is_rntuple:
-                self._paths_by_name[branch.name].append(path)
+        for path, branch in self._by_path.items() if self.kind == "TTree" else ():
+            self._paths_by_name[branch.name].append(path)
         self._types: dict[str, BranchType] = {}
+        self._recipes: dict[str, Recipe | None] = {}
+        self._latest: dict[str, tuple[tuple[int, int], ak.Array]] = {}
+
+    @abstractmethod
+    def _array(self, branch: Any, start: int, stop: int) -> ak.Array: ...
+
+    @abstractmethod
+    def _block_ends(self, branches: Sequence[Any]) -> Iterable[int]: ...
 
     @cached_property
     def names(self) -> list[str]:
-        """Each branch's shortest name that means nothing else."""
+        """Each of its own branches' shortest name that means nothing else."""
         short = {paths[0]: name for name, paths in self._paths_by_name.items() if len(paths) == 1}
         return [short.get(path, path) for path in self._by_path]
 
     @cached_property
     def leaves(self) -> list[str]:
-        """The names of the branches that are not merely the parents of others."""
-        separator = "." if self.is_rntuple else "/"
-        parents = {path.rpartition(separator)[0] for path in self._by_path}
-        return [name for name, path in zip(self.names, self._by_path, strict=True) if path not in parents]
+        """The names of the branches that are not merely the parents of others, and then its friends'."""
+        parents = {path.rpartition("/" if self.kind == "TTree" else ".")[0] for path in self._by_path}
+        own = [name for name, path in zip(self.names, self._by_path, strict=True) if path not in parents]
+        return list(dict.fromkeys([*own, *(name for friend in self.friends for name in friend.tree.leaves)]))
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has neither entries nor branches, as when a job kept no event."""
+        return not (self.entries or self._by_path)
+
+    @cached_property
+    def _dotted(self) -> dict[str, str]:
+        """Paths by names such as p4.fP.fX. Only some of ROOT's members repeat their parent's name."""
+        found = {}
+        for path in self._by_path:
+            parts = path.split("/")
+            dotted = parts[0].rstrip(".")
+            for parent, part in pairwise(parts):
+                dotted = (
+                    part if part.startswith(f"{dotted}.") else f"{dotted}.{part.removeprefix(f'{parent}.')}"
+                )
+            found[dotted] = path
+        return found
+
+    def _paths(self, name: str) -> list[str]:
+        if name in self._by_path:
+            return [name]
+        return self._paths_by_name.get(name) or ([self._dotted[name]] if name in self._dotted else [])
+
+    def _holders(self, name: str) -> list[tuple[Friend | None, str]]:
+        """Who stores `name`, and under which name: None for this tree, and then its friends."""
+        holders: list[tuple[Friend | None, str]] = []
+        for friend in (None, *self.friends):
+            tree, alias = (friend.tree, friend.alias) if friend else (self, self.name.rpartition("/")[2])
+            spellings = (name, name.removeprefix(f"{alias}.")) if self.friends else (name,)
+            holders += [(friend, own) for own in spellings if tree._paths(own)][:1]
+        return holders
+
+    def _recipe(self, name: str) -> Recipe | None:
+        if name not in self._recipes:
+            self._recipes[name] = recipe_for(name, self)
+        return self._recipes[name]
+
+    def is_stored(self, name: str) -> bool:
+        """Whether the tree or a friend stores a branch of that `name`."""
+        return bool(self._holders(name))
+
+    def has_own(self, name: str) -> bool:
+        """Whether `name` is, or is a member of, a branch of this very tree."""
+        return bool(self._paths(name) or self._paths(name.partition(".")[0]))
+
+    def has_unmerged(self, name: str) -> bool:
+        """Whether `name` is stored, or derived from what is."""
+        if self.is_stored(name):
+            return True
+        recipe = self._recipe(name)
+        return recipe is not None and all(map(self.has_unmerged, recipe.parts))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._by_path or name in self._paths_by_name
+        return name in self.merged or self.has_unmerged(name)
 
     def _branch(self, name: str) -> Any:
-        paths = [name] if name in self._by_path else self._paths_by_name.get(name, [])
-        if not paths:
-            hint = suggestion(name, self.names) or " `bdgcnn inspect` lists the branches."
-            raise InputError(f"{self.source}: the tree {self.name!r} has no branch {name!r}.{hint}")
+        paths = self._paths(name)
         if len(paths) > 1:
             choices = ", ".join(paths)
             raise InputError(f"{self.source}: {name!r} could be any of {choices}. Give the whole path.")
@@ -171,39 +171,80 @@ class Tree:
             )
         return self._by_path[paths[0]]
 
+    def raw(self, name: str, start: int, stop: int) -> ak.Array:
+        """The stored or derived branch `name` from entry `start` to `stop`, of whatever type it is."""
+        if holders := self._holders(name):
+            (friend, own), *others = holders
+            rivals = [other.alias for other, _ in others if other and other.is_declared]
+            if rivals and name not in self.source.event_id:
+                first = friend.alias if friend else self.name.rpartition("/")[2]
+                raise InputError(
+                    f"{self.source}: a friend has {name!r} too. Write {first}.{name} or {rivals[0]}.{name}."
+                )
+            return friend.read(own, start, stop) if friend else self._stored(own, start, stop)
+        if recipe := self._recipe(name):
+            return self._made(name, recipe, start, stop)
+        hint = (
+            " ".join(self.absent_friends)
+            or suggestion(name, self.leaves)
+            or "`bdgcnn inspect` lists the branches."
+        )
+        raise InputError(f"{self.source}: the tree {self.name!r} has no branch {name!r}. {hint.strip()}")
+
+    def _stored(self, name: str, start: int, stop: int) -> ak.Array:
+        if self._latest.get(name, (None,))[0] == (start, stop):
+            return self._latest[name][1]
+        array = self._array(self._branch(name), start, stop)
+        if len(array) != stop - start:
+            raise ValueError(f"it has {len(array)} entries where the tree has {stop - start}")
+        if array.fields:  # several of its fields are usually wanted
+            self._latest[name] = (start, stop), array
+        return array
+
+    def _made(self, name: str, recipe: Recipe, start: int, stop: int) -> ak.Array:
+        parts = [self.raw(part, start, stop) for part in recipe.parts]
+        try:
+            return recipe.make(*parts)
+        except InputError as error:
+            raise InputError(f"{self.source}: {name}: {error}") from None
+
+    def _values(self, name: str, start: int, stop: int) -> ak.Array:
+        return (
+            self._made(name, self.merged[name], start, stop)
+            if name in self.merged
+            else self.raw(name, start, stop)
+        )
+
     def type_of(self, name: str) -> BranchType:
-        """What the branch `name` holds. Raises InputError unless that is numbers, at most two lists deep."""
+        """What the branch `name` holds. Raises InputError unless it is numbers, text or lists of them."""
         if name not in self._types:
-            branch = self._branch(name)
             try:
-                kind = self._array(branch, 0, 0).type.content
+                held = kind = self._values(name, 0, 0).type.content
+            except InputError:
+                raise
             except Exception:  # uproot has many ways to say that it cannot interpret a class
-                kind = None
+                held, kind = "objects", None
             depth = 0
             # A string is a list of characters, marked by the parameter `__array__`.
             while isinstance(kind, _LIST_TYPES) and not kind.parameter("__array__"):
                 kind = kind.content
                 depth += 1
-            if not isinstance(kind, ak.types.NumpyType) or depth > 2:
-                held = branch.type.content if isinstance(branch, ak.Array) else branch.typename
+            is_text = kind is not None and kind.parameter("__array__") == "string"
+            if not (is_text or isinstance(kind, ak.types.NumpyType)) or depth > 2:
                 raise InputError(
-                    f"{self.source}: the branch {name!r} holds {held}, but only numbers, lists of "
-                    "numbers and lists of such lists can be read. `bdgcnn inspect` shows the usable branches."
+                    f"{self.source}: the branch {name!r} holds {str(held)[:100]}, but only numbers and "
+                    "text, lists of them and lists of such lists can be read. Name a member, as in "
+                    f"{name}.pt; `bdgcnn "
+                    "inspect` shows the usable branches."
                 )
-            self._types[name] = BranchType(np.dtype(kind.primitive), depth)
+            self._types[name] = BranchType(np.dtype(str if is_text else kind.primitive), depth)
         return self._types[name]
-
-    def _array(self, branch: Any, start: int, stop: int) -> ak.Array:
-        return branch.array(entry_start=start, entry_stop=stop, array_cache=None)
 
     def read(self, name: str, start: int, stop: int) -> ak.Array:
         """The branch `name` from entry `start` up to, but not including, `stop`: `[entries, ...]`."""
-        branch = self._branch(name)
         depth = self.type_of(name).depth
-        with _reading(self.source, f"the branch {name!r} from entry {start}"):
-            array = self._array(branch, start, stop)
-            if len(array) != stop - start:
-                raise ValueError(f"it has {len(array)} entries where the tree has {stop - start}")
+        with reading(self.source, f"the branch {name!r} from entry {start}"):
+            array = self._values(name, start, stop)
         sizes = values_per_entry(array, depth)
         if (sizes > MAX_VALUES_PER_ENTRY).any():
             entry = np.argmax(sizes > MAX_VALUES_PER_ENTRY)
@@ -213,56 +254,20 @@ class Tree:
             )
         return array
 
-    def blocks(self, names: Sequence[str]) -> Iterator[tuple[int, int]]:
-        """Ranges (start, stop) of entries in which to read the branches `names`, covering the tree.
-
-        They end where an RNTuple's clusters or the largest branch's baskets do, so that none of those is
-        unpacked twice.
-        """
-        if self.is_rntuple:
-            ends = [part.num_first_entry for part in self._tree.cluster_summaries]
-            least = 1.0
-        else:
-            largest = max(map(self._branch, names), key=lambda branch: branch.uncompressed_bytes)
-            with _reading(self.source, f"the branch {largest.name!r}"):
-                ends = largest.entry_offsets
-            least = max(1.0, BYTES_PER_BLOCK * self.entries / max(1, largest.uncompressed_bytes))
-        start = 0
-        for end in ends:
-            if start + least <= end < self.entries:
-                yield start, int(end)
-                start = int(end)
-        if start < self.entries:
-            yield start, self.entries
-
-
-class ArrayTree(Tree):
-    """The awkward array `events` of a `source` in memory, read as a tree.
-
-    The field `pt` of a record `Tau` is the branch `Tau.pt`.
-    """
-
-    def __init__(self, source: Source, events: ak.Array) -> None:
-        self.source = source
-        self.name = "events"
-        self.uuid = self.identity = self.version = ""
-        self.last_touched = 0
-        self.entries = len(events)
-        self.is_rntuple = True  # an RNTuple names its fields in the same way
-        self._index(list(_fields(events)))
-
-    def _array(self, branch: Any, start: int, stop: int) -> ak.Array:
-        return branch[start:stop]
+    def stored_under(self, name: str) -> list[str]:
+        """The stored branches that `name` is made of."""
+        recipe = None if self.is_stored(name) else self._recipe(name)
+        return [own for part in recipe.parts for own in self.stored_under(part)] if recipe else [name]
 
     def blocks(self, names: Sequence[str]) -> Iterator[tuple[int, int]]:
-        """One range with all the entries, if there are any, whatever the `names`."""
-        return iter([(0, self.entries)] if self.entries else [])
-
-
-def _fields(array: ak.Array, prefix: str = "") -> Iterator[tuple[str, ak.Array]]:
-    for name in array.fields:
-        yield prefix + name, array[name]
-        yield from _fields(array[name], f"{prefix}{name}.")
+        """Ranges (start, stop) of entries in which to read the branches `names`, covering the tree."""
+        parts = [
+            part for name in names for part in (self.merged[name].parts if name in self.merged else [name])
+        ]
+        holders = [self._holders(own)[0] for part in parts for own in self.stored_under(part)]
+        own = [self._branch(name) for friend, name in holders if not friend]
+        ends = self._block_ends(own) if own and self.entries else range(0, self.entries, 16_384)
+        return pairwise(sorted({0, *(int(end) for end in ends if end < self.entries), self.entries}))
 
 
 def values_per_entry(array: ak.Array, depth: int) -> np.ndarray:
@@ -274,21 +279,11 @@ def values_per_entry(array: ak.Array, depth: int) -> np.ndarray:
 
 
 @contextmanager
-def open_tree(source: Source, name: str | None) -> Iterator[Tree]:
-    """Open the tree called `name` of a `source` or, with None, its only one."""
-    if source.events is not None:
-        yield ArrayTree(source, source.events)
-        return
-    with RootFile(source) as file:
-        yield file.tree(name)
-
-
-@contextmanager
-def _reading(source: Source, what: str) -> Iterator[None]:
-    """Turn any failure in the block into a message that names the file, and `what` was being read."""
+def reading(source: Source, what: str) -> Iterator[None]:
+    """Turn any failure in the block into a message that names the `source`, and `what` was being read."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, InputError, JobError):
         raise
     except Exception as error:  # each codec and protocol has its own errors
         problem = f"{source}: cannot read {what}: {source.describe(error)}."

@@ -54,7 +54,7 @@ def set_priors(network: BayesianDGCNN, config: Config, gain: float) -> None:
 def layer_priors(network: BayesianDGCNN) -> dict[str, dict[str, float]]:
     """The present mean and scale of the prior of each layer of `network`, by the layer's name."""
     return {
-        name: {"mean": layer.prior_mean.item(), "scale": layer.prior_log_scale.exp().item()}
+        name: {"mean": layer.prior_mean.mean().item(), "scale": layer.prior_log_scale.exp().item()}
         for name, layer in network.named_layers.items()
     }
 
@@ -89,6 +89,8 @@ class Member:
     def untrained(cls, config: Config, device: torch.device, fold: int | None = None) -> "Member":
         """The member that `config` describes for a `fold`, on `device`, to be trained or to load weights."""
         network = build_network(config, config.seed)
+        for layer in network.named_layers.values() if config.training.start_from else ():
+            layer.centre_prior(torch.zeros_like(layer.mean))
         return cls(config, network, make_posterior(network, config.posterior).to(device), fold)
 
     @property

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from bdgcnn.data.ranges import InputCheck
 from bdgcnn.data.splits import CALIBRATION, TEST, TRAIN, VALIDATION, among
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import Files, Source, find_sources, given_sources
-from bdgcnn.io.trees import RootFile
+from bdgcnn.io.finding import find_sources, given_sources
+from bdgcnn.io.opening import open_tree
+from bdgcnn.io.sources import Files, Source
 from bdgcnn.model.chunks import ScoredChunk
 from bdgcnn.model.columns import ntuple_columns
 from bdgcnn.model.model import Model
@@ -261,16 +262,16 @@ class Run:
         A file that the run knew as one channel keeps that, wherever it now is.
         """
         if files is None:
-            return find_sources(config.data.files)
+            return find_sources(config.data.files, config.data)
         if config.data.files != self.config.data.files:
             raise InputError("Name the files either as arguments or with --set data.files, not both.")
-        sources = given_sources(files)
+        sources = given_sources(files, config.data)
         if not any(file.channel for file in self.provenance.files):
             return sources
-        return [Source(source.location, self._channel_of(source)) for source in sources]
+        return [replace(source, channel=self._channel_of(source, config)) for source in sources]
 
-    def _channel_of(self, source: Source) -> str | None:
-        with RootFile(source) as root:
+    def _channel_of(self, source: Source, config: Config) -> str | None:
+        with open_tree(source, config.data.tree) as root:
             channels = {file.channel for file in self.provenance.files if file.uuid == root.uuid}
         if len(channels) != 1:
             raise InputError(

@@ -81,12 +81,13 @@ class Stack:
             last_layers += torch.nn.functional.pad(
                 side_by_side, (0, slots * own.shape[2] - side_by_side.shape[2])
             )
-        trunks, places = torch.cat([part.trunks for _, part in parts]), [part.places for _, part in parts]
         return cls(
             network,
-            trunks,
+            torch.cat([part.trunks for _, part in parts]),
             torch.stack(last_layers),
-            *map(np.concatenate, (places, trunk_of_draw, slot_of_draw)),
+            np.concatenate([part.places for _, part in parts]),
+            np.concatenate(trunk_of_draw),
+            np.concatenate(slot_of_draw),
             first_trunks,
         )
 

@@ -1,6 +1,7 @@
 """The Bayesian linear layer, which holds every weight of the other layers."""
 
 import math
+import threading
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,11 @@ class BayesianLinear(nn.Module):
         self._register("prior_mean", mean, is_learned=prior.mean == "learned")
         self._register("prior_log_scale", math.log(scale), is_learned=prior.scale == "learned")
 
+    def centre_prior(self, means: Tensor) -> None:
+        """Give each weight its own prior mean, from `means[in_features + 1, out_features]`."""
+        del self.prior_mean
+        self.register_buffer("prior_mean", means.detach().to(self.mean, copy=True))
+
     def _register(self, name: str, start: float, is_learned: bool) -> None:
         if hasattr(self, name):
             delattr(self, name)
@@ -83,10 +89,16 @@ class BayesianLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, prior={self.prior}"
 
 
-class _FixedWeights:
-    """A plain holder, since setting a tensor on a Module is slow enough to show in a training step."""
+class _FixedWeights(threading.local):
+    """A plain holder, since setting a tensor on a Module is slow enough to show in a training step.
+
+    Each thread has its own value, so that several can score with one model at once.
+    """
 
     value: Tensor | None = None
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), ()
 
 
 def apply_weights(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -47,7 +47,7 @@ def prior_vectors(model: nn.Module) -> tuple[Tensor, Tensor]:
     """The prior's mean and log scale for every weight and bias of `model`, each [weights]."""
     layers = bayesian_layers(model)
     return (
-        torch.cat([layer.prior_mean.expand(layer.mean.numel()) for layer in layers]),
+        torch.cat([layer.prior_mean.expand_as(layer.mean).flatten() for layer in layers]),
         torch.cat([layer.prior_log_scale.expand(layer.mean.numel()) for layer in layers]),
     )
 

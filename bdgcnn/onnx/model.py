@@ -111,6 +111,7 @@ def describe(scorer: Scorer) -> dict[str, Any]:
         "sort_by": points.sort_by,
         "max": points.max,
         "cut": config.data.cut,
+        "collections": points.collections,
         "point_cut": points.cut,
         "objects": config.data.objects,
         "point_index": points.index,

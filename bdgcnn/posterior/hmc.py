@@ -39,7 +39,7 @@ class Hmc(LastLayerSamples):
         """Minus the log posterior of the last layer's weights. The layers below it are run only once."""
         last = bayesian_layers(self.network)[-1]
         features, targets, event_weights = self.last_layer_inputs(problem, problem.events)
-        prior_mean = last.prior_mean.item()
+        prior_mean = last.prior_mean.detach().double().cpu().flatten()
         scale = last.prior_log_scale.exp().item()
         power = problem.effective_events / problem.events / self.spec.hmc.beta
 

@@ -1,6 +1,6 @@
 """The report on labelled events: its numbers, its page and its figures."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from bdgcnn.reporting.page import figure_files, publish
 from bdgcnn.reporting.plots import channels
 from bdgcnn.reporting.plots.events import Display, binned_results, display_columns, event_displays
 from bdgcnn.reporting.plots.style import with_error
-from bdgcnn.reporting.plots.taggers import sculpting
+from bdgcnn.reporting.plots.taggers import flattened_spectra, sculpting
 from bdgcnn.reporting.plots.targets import target_results
 from bdgcnn.reporting.plots.training import training_curves
 from bdgcnn.stats.performance import Performance
@@ -39,6 +39,7 @@ FIGURES = (
     "observers",
     "sculpting",
     "targets",
+    "spectra",
     "events",
     "training",
 )
@@ -125,7 +126,8 @@ def make_report(
     displays = list[Display]()
     for scored in batches:
         scored.add_to(board)
-        displays += _most_uncertain(scored, sources) if scorer.config.classifies else ()
+        most_uncertain = np.argsort(-scored.predictions.entropy, kind="stable")[:DISPLAYS]
+        displays += [display_of(scored, at, sources) for at in most_uncertain if scorer.config.classifies]
         displays = sorted(displays, key=lambda display: -display.entropy)[:DISPLAYS]
     if not board.events["weight"].sum() > 0:
         raise InputError(f"No event with a positive total weight is left to evaluate: {findings}.")
@@ -133,26 +135,16 @@ def make_report(
     return Report(run, scorer, sources, is_test_split, findings, performance, displays)
 
 
-def _most_uncertain(scored: Scored, sources: Sequence[Source]) -> Iterator[Display]:
-    predictions = scored.predictions
-    shown = display_columns(scored.scorer.config)
-    for at in np.argsort(-predictions.entropy, kind="stable")[:DISPLAYS]:
-        row = scored.batch.rows[at]
-        event = Predictions(predictions.draws[:, at].copy())
-        points = scored.batch.points[row["start"] : row["start"] + row["size"], shown]
-        where = f"{sources[row['source']].path.name[-20:]}, entry {row['entry']}"
-        if scored.scorer.config.data.objects:
-            where += f" [{row['slot']}]"
-        entropy = float(predictions.entropy[at])
-        yield Display(
-            where,
-            int(row["channel"]),
-            points[:, :2],
-            points[:, 2] if len(shown) > 2 else None,
-            event.mean,
-            event.std,
-            entropy,
-        )
+def display_of(scored: Scored, at: int, sources: Sequence[Source]) -> Display:
+    """The display of the row `at` of the `scored` ones, which come from the files `sources`."""
+    row, config = scored.batch.rows[at], scored.scorer.config
+    event = Predictions(scored.predictions.draws[:, at].copy())
+    points = scored.batch.points[row["start"] : row["start"] + row["size"], display_columns(config)]
+    where = f"{sources[row['source']].path.name[-20:]}, entry {row['entry']}"
+    if config.data.objects:
+        where += f" [{row['slot']}]"
+    energy, entropy = points[:, 2] if points.shape[1] > 2 else None, float(scored.predictions.entropy[at])
+    return Display(where, int(row["channel"]), points[:, :2], energy, event.mean, event.std, entropy)
 
 
 def write_report(report: Report, folder: OutputFolder) -> None:
@@ -201,6 +193,8 @@ def _figures(report: Report) -> dict[str, Callable[[], Figure]]:
     }
     if config.targets:
         makers["targets"] = partial(target_results, result, list(config.targets), observers)
+    if spectra := report.run.provenance.spectra:
+        makers["spectra"] = partial(flattened_spectra, spectra, titles)
     if not config.classifies:
         return makers
     labels = [config.points.columns[column] for column in display_columns(config)]

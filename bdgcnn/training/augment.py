@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from bdgcnn.config import Config
-from bdgcnn.data.layout import ranges, starts_of
 from bdgcnn.data.sample import Sample
 from bdgcnn.expressions import parity, parse
+from bdgcnn.io.jagged import ranges, starts_of
 from bdgcnn.nn.clouds import cloud_of_point, send
 
 

@@ -1,7 +1,7 @@
 """The cached sample in its four splits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from bdgcnn.data.event_weights import WeightCheck
 from bdgcnn.data.provenance import Provenance, SeenEvents
 from bdgcnn.data.ranges import Distributions, odd_files_out
 from bdgcnn.data.repeats import first_copies
+from bdgcnn.data.reweighting import Reweighting
 from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.scaling import Scaling
 from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, among, assign_splits, digest, repeat_keys
 from bdgcnn.data.streams import EventStream, Findings
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import Source, find_sources
+from bdgcnn.io.finding import find_sources
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.progress import log
 from bdgcnn.stats.weighted import effective_count
@@ -28,6 +29,7 @@ from bdgcnn.stats.weighted import effective_count
 MOST_VALIDATION_EVENTS = 20_000
 MOST_POINTS_FOR_SCALING = 1_000_000
 FEWEST_EVENTS_OF_A_TARGET = 5
+MOST_EVENTS_FOR_SPECTRA = 1_000_000
 # Of a GPU's, for the points at one value of the systematics.
 SHARE_OF_FREE_MEMORY = 0.2
 # Each takes 17 bytes of the run. Past this many, rows that were dropped are not recorded.
@@ -62,9 +64,12 @@ class Dataset:
     _on_card: dict[int, np.ndarray | Tensor] = field(default_factory=dict)
 
     @classmethod
-    def for_training(cls, stream: EventStream) -> "Dataset":
-        """Read, cache and split the events of `stream`, and check that they can be trained on."""
-        dataset = cls._split(stream, None)
+    def for_training(cls, stream: EventStream, earlier: SeenEvents | None = None) -> "Dataset":
+        """Read, cache and split the events of `stream`, and check that they can be trained on.
+
+        Those that the run `training.start_from` met `earlier` are left out.
+        """
+        dataset = cls._split(stream, earlier)
         dataset._check_filled("train", "validation", "test")
         for name, share in dataset.class_priors(stream.config).items():
             if not share > 0:
@@ -102,7 +107,10 @@ class Dataset:
         trains_on_test = stream.config.training.folds > 1 and not earlier
         splits = assign_splits(sample.rows["event_hash"], stream.config.data.split, trains_on_test)
         if earlier:
-            splits[among(earlier.contents, sample.rows["content_hash"])] = len(SPLITS)
+            is_known = among(earlier.contents, sample.rows["content_hash"])
+            splits[is_known] = len(SPLITS)
+            if is_known.any():
+                log.info("%s events that the earlier run has seen are left out.", f"{is_known.sum():,}")
         train, validation, calibration, test = (np.flatnonzero(splits == at) for at in range(len(SPLITS)))
         validation = at_most(validation, MOST_VALIDATION_EVENTS)
         test = train if trains_on_test else test
@@ -157,6 +165,26 @@ class Dataset:
         """The rows, each at random values of the systematics. Another `turn` gives other values."""
         return self.varied[turn % len(self.varied)] if self.varied else self.sample
 
+    @cached_property
+    def reweighting(self) -> Reweighting:
+        """The factors on the weights, from the training events or, with none, the validation events."""
+        chosen = at_most(self.train if len(self.train) else self.validation, MOST_EVENTS_FOR_SPECTRA)
+        return Reweighting.fit(self.stream.config, self.sample.rows[chosen])
+
+    @cached_property
+    def training_weights(self) -> tuple[float, float]:
+        """The mean of the weights that the training events are given, and their effective number."""
+        parts = np.array_split(self.train, 1 + len(self.train) // ROWS_AT_ONCE)
+        weights = np.concatenate([self.reweighting.weights(self.sample.rows[part]) for part in parts])
+        return weights.mean(), effective_count(weights)
+
+    @property
+    def validation_rows(self) -> np.ndarray:
+        """Those of the validation split, with the flattened weights that the probabilities assume."""
+        rows = self.sample.rows[self.validation]
+        rows["weight"] = self.reweighting.flattened(rows)
+        return rows
+
     def points_for(self, sample: Sample, device: torch.device) -> np.ndarray | Tensor:
         """The points of one `sample` from `across_systematics`: on `device`, if that is a GPU with room."""
         if device.type == "cuda" and id(sample) not in self._on_card:
@@ -166,7 +194,9 @@ class Dataset:
 
     def recorded_in(self, config: Config) -> Config:
         """`config` with the very files that were used, so that it means the same from any folder."""
-        return with_found_files(config).with_data(files=_as_groups(self.stream.sources))
+        return with_found_files(config).with_data(
+            files=[source.as_group() for source in self.stream.sources], friends=self.stream.shared_friends
+        )
 
     def mix(self, positions: np.ndarray, channel_count: int) -> np.ndarray:
         """[channel_count]: each channel's share of the event weight of the rows at `positions`.
@@ -271,11 +301,12 @@ class Dataset:
             seen=SeenEvents.of(rows, splits, config.training.folds, self.earlier),
             knows_dropped_rows=knows_dropped_rows,
             trains_on_test=trains_on_test,
+            spectra=self.reweighting.spectra(
+                config, self.sample.rows[at_most(self.train, MOST_EVENTS_FOR_SPECTRA)]
+            )
+            if len(self.train)
+            else {},
         )
-
-
-def _as_groups(sources: Sequence[Source]) -> list[dict[str, str | None]]:
-    return [{"files": str(source), "channel": source.channel} for source in sources]
 
 
 def with_found_files(config: Config) -> Config:
@@ -283,7 +314,11 @@ def with_found_files(config: Config) -> Config:
     systematics = dict(config.systematics)
     for name, shift in systematics.items():
         if shift.files:
-            sides = {side: _as_groups(find_sources(groups)) for side, groups in shift.files if groups}
+            sides = {
+                side: [own.as_group() for own in find_sources(groups)]
+                for side, groups in shift.files
+                if groups
+            }
             systematics[name] = shift.replace(files=sides)
     return config.replace(systematics=systematics)
 

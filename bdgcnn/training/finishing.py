@@ -69,7 +69,7 @@ def validation_logits(draws: Draws, inputs: Inputs, dataset: Dataset) -> tuple[n
 
     `draws`, `inputs` and `dataset` are as there.
     """
-    rows = dataset.sample.rows[dataset.validation]
+    rows = dataset.validation_rows
     return on_validation(draws, inputs, dataset)[0], rows["channel"], rows["weight"]
 
 
@@ -107,7 +107,7 @@ class _Calibrator:
 
     def from_validation(self, log_factors: np.ndarray | None) -> tuple[float, np.ndarray, Usual]:
         """The temperature, the factors on the targets' widths, and what is usual."""
-        rows = self.dataset.sample.rows[self.dataset.validation]
+        rows = self.dataset.validation_rows
         batches = self.draws.over(self.inputs, self.sample, self.dataset.validation)
         parts = [(own.logits.astype(np.float32), self._distances(own), own.regressed) for own in batches]
         logits, distances = (np.concatenate([part[at] for part in parts], axis=1) for at in (0, 1))
@@ -170,6 +170,7 @@ def finish_run(
             effective_training_events=earlier.provenance.effective_training_events,
             knows_dropped_rows=provenance.knows_dropped_rows and earlier.provenance.knows_dropped_rows,
             recalibrated_from=earlier.model_hash,
+            spectra=earlier.provenance.spectra,
         )
         mix = dataset.mix(dataset.validation, len(class_priors))
         log_factors = np.log(np.maximum(mix / [*class_priors.values()], 1e-9))

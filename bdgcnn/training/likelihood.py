@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,18 +61,28 @@ class Likelihood:
     """That of the channels and targets of `config`.
 
     An event's truths are its channel's position and then its scaled targets, all as floats.
+
+    The factors `balancing[channels]` on the event weights enter the logits too, on `device`. So the network's
+    own stay those of the sample's mix, and nothing has to be undone afterwards.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, balancing: np.ndarray, device: torch.device) -> None:
+        self._offsets = (
+            torch.tensor(np.log(balancing)).float().to(device) if config.training.balance else None
+        )
         self._channels = len(config.channels)
         self._noise = config.training.label_noise
         # With no channels, there is nothing to weigh a single target against.
         is_alone = not config.classifies and len(config.targets) == 1
         self.target_weights = [1.0 if is_alone else target.weight for target in config.targets.values()]
 
+    def _logits(self, outputs: Tensor) -> Tensor:
+        logits = outputs[..., : self._channels] if self.target_weights else outputs
+        return logits if self._offsets is None else logits + self._offsets.to(logits)
+
     def nll(self, outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
         """[events], from `outputs[draws, events, ·]` and `truths`. `is_steadied` is for `target_nll`."""
-        nll = label_nll(outputs[:, :, : self._channels], truths[:, 0], self._noise)
+        nll = label_nll(self._logits(outputs), truths[:, 0], self._noise)
         if self.target_weights:
             of_targets = target_nll(outputs[:, :, self._channels :], truths[:, 1:], is_steadied)
             nll = nll + sum(
@@ -81,7 +92,7 @@ class Likelihood:
 
     def simulate(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         """Truths drawn by `generator` from what the first draw of `outputs` predicts."""
-        logits, of_targets = outputs[0].tensor_split([self._channels], dim=1)
+        logits, of_targets = self._logits(outputs[0]), outputs[0, :, self._channels :]
         labels = torch.multinomial(logits.softmax(dim=1), 1, generator=generator)
         means, log_widths = _gaussians(of_targets)
         noise = torch.randn(means.shape, generator=generator, device=means.device)

@@ -1,5 +1,6 @@
 """The whole of `train`: check, preprocess, fit each member, and finish the run."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ import torch
 
 from bdgcnn.config import Config
 from bdgcnn.cores import granted_cores
+from bdgcnn.data.cache import prune
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import Diverged, InputError, JobError
+from bdgcnn.io.sources import Source
 from bdgcnn.model import Run, load
 from bdgcnn.model.devices import describe_device
 from bdgcnn.model.inputs import Inputs
@@ -28,6 +31,7 @@ from bdgcnn.training.checkpoint import (
     settings_of,
 )
 from bdgcnn.training.dataset import Dataset
+from bdgcnn.training.fine_tuning import prior_scales, scaled_as
 from bdgcnn.training.finishing import checked_run_folder, finish_run, holding
 from bdgcnn.training.joining import check_same_sample
 from bdgcnn.training.journal import clear_tensorboard
@@ -51,21 +55,23 @@ class TrainingPlan:
         config: what to train, on which files, and into which `output`.
         overwrite: whether a finished run there, or an unfinished one that does not match, may be replaced.
         reads: the files, other than data, that the config came from.
+        in_memory: an array that takes the place of the files.
     """
 
     config: Config
     overwrite: bool
     reads: Sequence[str | Path] = ()
+    in_memory: Sequence[Source] = ()
 
     @cached_property
     def stream(self) -> EventStream:
         """The checked training files."""
-        check_systematics(self.config)
-        return EventStream.of_config(self.config)
+        check_systematics(self.config, self.in_memory)
+        return EventStream.of_config(self.config, self.in_memory)
 
     @cached_property
     def warm_start(self) -> Run | None:
-        """The run that `posterior.warm_start` names, once the config has been found fit to train."""
+        """The run `posterior.warm_start` or `training.start_from`, once the config is found fit to train."""
         return check_can_start(self.config)
 
     @property
@@ -123,24 +129,35 @@ class TrainingPlan:
         self, team: Team, device: torch.device, checkpoint: Checkpoint | None
     ) -> tuple[TrainingLoop, Inputs, Dataset]:
         earlier = self.warm_start
-        dataset = team.in_turn(partial(Dataset.for_training, self.stream))
+        tuned = earlier if self.config.training.start_from else None
+        dataset = team.in_turn(
+            partial(Dataset.for_training, self.stream, tuned.provenance.seen if tuned else None)
+        )
         config = sized_aloud(with_sizes_of(earlier, self.config), len(dataset.train))
         members = starting_members(config, device, earlier)
         identity = inputs_of(self.stream, earlier) | {"events": events_of(dataset)}
         _check_ranks_agree(team, identity, changed_inputs)
         inputs = dataset.inputs(dataset.recorded_in(config))
-        if earlier:
+        if tuned:
+            inputs = scaled_as(tuned, inputs)
+        elif earlier:
             check_same_sample(earlier, inputs, dataset.digests(), "posterior.warm_start")
         if checkpoint:
+            prune(config)
             checkpoint.check_inputs(identity)
             if checkpoint.states:
                 log.info("Going on with the unfinished run in %s", config.output)
             else:
                 clear_tensorboard(local_path(config.output))
 
-        gain = team.from_leader(default_gain(inputs, dataset) if team.is_leader else 0.0)
+        gain = team.from_leader(default_gain(inputs, dataset) if team.is_leader and not tuned else 0.0)
         for member in members.values():
-            set_priors(member.network, config, gain)
+            if not tuned:
+                set_priors(member.network, config, gain)
+                continue
+            scales = team.from_leader(prior_scales(tuned, member, inputs, dataset) if team.is_leader else [])
+            for layer, scale in zip(member.network.named_layers.values(), scales, strict=True):
+                layer.prior_log_scale.data.fill_(math.log(scale))
         log.info(
             "Training a %s posterior on %s with %d core(s)%s, in %s, beta = %g",
             config.posterior.method,

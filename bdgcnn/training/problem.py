@@ -17,7 +17,6 @@ from bdgcnn.model.members import Member
 from bdgcnn.nn.clouds import Clouds, send
 from bdgcnn.posterior.base import Batch
 from bdgcnn.stats.reliability import NEGATIVE_WEIGHT_NLL_CAP
-from bdgcnn.stats.weighted import effective_count
 from bdgcnn.training.augment import Augmenter, Picked
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.likelihood import Likelihood
@@ -66,9 +65,8 @@ class Classification:
         self.config = member.config
         self.events = len(dataset.train)
         self.steps_per_epoch = math.ceil(self.events / self.config.training.batch_size)
-        event_weights = dataset.sample.rows["weight"][dataset.train]
-        self.effective_events = effective_count(event_weights)
-        self._mean_weight = event_weights.mean()
+        self._mean_weight, self.effective_events = dataset.training_weights
+        self._reweighting = dataset.reweighting
         own_size = math.ceil(self.config.training.batch_size / team.size)
         self._together = math.ceil(
             POINTS_PREPARED_AT_ONCE[member.device.type] / (own_size * dataset.sample.rows["size"].mean())
@@ -76,7 +74,7 @@ class Classification:
         self._augment = Augmenter(self.config)
         self._team = team
         self._bootstrapped = bootstrapped
-        self.likelihood = Likelihood(self.config)
+        self.likelihood = Likelihood(self.config, self._reweighting.balancing, member.device)
         #: Whether the targets' NLL is as the epochs want it, and not the plain one.
         self.is_steadied = False
         #: Fixes the order of the events, and their augmentation.
@@ -137,7 +135,7 @@ class Classification:
             picked = self._augment.pick(sample, chosen, random) if augmented else Picked.of(sample, chosen)
             rows = picked.rows
             is_real = np.repeat([len(share) > 0 for share in shares], sizes)
-            event_weights = rows["weight"] / self._mean_weight * is_real
+            event_weights = self._reweighting.weights(rows) / self._mean_weight * is_real
             if self._bootstrapped:
                 event_weights *= bootstrap_weights(rows["event_hash"], self.config.seed)
             truths = np.column_stack([rows["channel"], self.inputs.scaled_targets(rows)])

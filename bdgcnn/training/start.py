@@ -1,6 +1,7 @@
 """How a training starts: the checks of its config, the members, and their default priors."""
 
 import math
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -9,10 +10,12 @@ from scipy.optimize import brentq
 
 from bdgcnn.config import Config
 from bdgcnn.config.schema import MAX_DRAWS
+from bdgcnn.data.reweighting import flattened_columns
 from bdgcnn.data.splits import SPLITS
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
-from bdgcnn.io.sources import find_sources
+from bdgcnn.io.finding import find_sources
+from bdgcnn.io.sources import Source
 from bdgcnn.model import Run, load
 from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.inputs import Inputs, batches
@@ -21,38 +24,44 @@ from bdgcnn.nn import BayesianDGCNN, Clouds
 from bdgcnn.nn.weights import bayesian_layers, prior_vectors, standard_noise
 from bdgcnn.outputs import local_path
 from bdgcnn.training.dataset import Dataset, at_most
+from bdgcnn.training.fine_tuning import check_fits, take_over
 from bdgcnn.training.journal import check_tensorboard
 
 DRAWS_FOR_GAIN = 32
 EVENTS_FOR_GAIN = 32
+PRIORS = {"prior", "priors", "logit_variance"}
 
 
 def check_can_start(config: Config) -> Run | None:
-    """Raise InputError unless `config` can be trained. Returns the run `posterior.warm_start`, if any."""
+    """Raise InputError unless `config` can be trained. Returns the run that it starts from, if any."""
     if round(sum(getattr(config.data.split, name) for name in SPLITS[1:]), 9) == 1:
         raise InputError("data.split: validation, calibration and test must add up to less than 1.")
     check_tensorboard(config)
+    flattened_columns(config)
     if config.training.folds * config.posterior.members > MAX_DRAWS:
         raise InputError(f"training.folds times posterior.members must be at most {MAX_DRAWS:,}.")
     spec = config.posterior
     Member.untrained(config, torch.device("cpu")).posterior.check_can_train()
-    if not spec.warm_start:
+    key = "training.start_from" if config.training.start_from else "posterior.warm_start"
+    folder = config.training.start_from or spec.warm_start
+    if not folder:
         return None
-    if local_path(spec.warm_start).resolve() == local_path(config.output).resolve():
+    if local_path(folder).resolve() == local_path(config.output).resolve():
         # A restarted job could otherwise start from its own result.
-        raise InputError("posterior.warm_start is the output itself. Choose another output.")
-    earlier = load(spec.warm_start, "cpu")
-    if earlier.config.training.folds != config.training.folds or earlier.config.training.fold is not None:
-        raise InputError(
-            f"posterior.warm_start: {earlier.folder} must have the same training.folds, and all of them."
-        )
+        raise InputError(f"{key} is the output itself. Choose another output.")
+    earlier = load(folder, "cpu")
     if len(earlier.model.of_one_fold) < spec.members:
         # Members that share a start stay alike, which would halve the error bars.
         raise InputError(
-            f"posterior.warm_start: {earlier.folder} has {len(earlier.model.of_one_fold)} member(s), and "
+            f"{key}: {earlier.folder} has {len(earlier.model.of_one_fold)} member(s), and "
             f"each of these {spec.members} needs a start of its own. Give both runs the same "
             "posterior.members."
         )
+    if config.training.start_from:
+        check_fits(earlier, with_sizes_of(earlier, config))
+        return earlier
+    if earlier.config.training.folds != config.training.folds or earlier.config.training.fold is not None:
+        raise InputError(f"{key}: {earlier.folder} must have the same training.folds, and all of them.")
     member = Member.untrained(with_sizes_of(earlier, config), torch.device("cpu"))
     for theirs in earlier.model.of_one_fold[: spec.members]:
         _start_from(theirs, member)
@@ -60,24 +69,35 @@ def check_can_start(config: Config) -> Run | None:
 
 
 def with_sizes_of(earlier: Run | None, config: Config) -> Config:
-    """`config`, with its layers' sizes that are "auto" taken from an `earlier` run, if any."""
+    """`config`, with the keys of `model` that it leaves out taken from an `earlier` run, if any."""
     if not earlier:
         return config
     theirs = earlier.model.members[0].config.model
     return config.replace(
-        model=config.model.replace(**{key: getattr(theirs, key) for key in config.model.undecided})
+        model=config.model.replace(
+            **{
+                key: getattr(theirs, key)
+                for key in type(theirs).model_fields.keys() - config.model.model_fields_set - PRIORS
+            }
+        )
     )
 
 
-def check_systematics(config: Config) -> None:
-    """Raise InputError now, and not only in the fit, for a systematic of `config` that cannot be read."""
+def check_systematics(config: Config, sources: Sequence[Source] = ()) -> None:
+    """Raise InputError now, and not only in the fit, for a systematic of `config` that cannot be read.
+
+    Any `sources` take the place of its files.
+    """
     if config.systematics:
         EventStream(
-            find_sources(config.data.files)[:1], config, labelled=True, shifts=config.systematics
+            (sources or find_sources(config.data.files, config.data))[:1],
+            config,
+            labelled=True,
+            shifts=config.systematics,
         ).check()
     for shift in config.systematics.values():
         for _, groups in shift.files or ():
-            EventStream(find_sources(groups or ()), config, labelled=True).check()
+            EventStream(find_sources(groups or (), config.data), config, labelled=True).check()
 
 
 def starting_members(config: Config, device: torch.device, earlier: Run | None) -> dict[int, Member]:
@@ -96,7 +116,9 @@ def starting_members(config: Config, device: torch.device, earlier: Run | None) 
         own = whole.replace(seed=member_seed(config.seed, number))
         member = Member.untrained(own, device, fold if training.folds > 1 else None)
         members[fold * spec.members + number] = member
-        if earlier:
+        if earlier and training.start_from:
+            take_over(earlier.model.of_one_fold[number - 1], member)
+        elif earlier:
             _start_from(earlier.model.members[by_fold(earlier.model.members)[fold][number - 1]], member)
     return members
 

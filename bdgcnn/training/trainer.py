@@ -205,7 +205,7 @@ class Trainer:
         draws = Draws([self.member], self.config.posterior.draws_per_step)
         inputs, dataset = self.problem.inputs, self.problem.dataset
         logits, regressed = on_validation(draws, inputs, dataset)
-        rows = dataset.sample.rows[dataset.validation]
+        rows = dataset.validation_rows
         channels, event_weights = rows["channel"], rows["weight"]
         temperature = fit_temperature(logits, channels, event_weights)
         nll = tempered_nll(logits, channels, event_weights, temperature)

@@ -13,7 +13,7 @@ from toy import CHANNELS, read_ntuple, table, take, toy_config, toy_events, writ
 import bdgcnn
 from bdgcnn.reporting.evaluation import FIGURES as ALL_FIGURES
 
-FIGURES = [name for name in ALL_FIGURES if name != "targets"]
+FIGURES = [name for name in ALL_FIGURES if name not in ("targets", "spectra")]
 
 
 class Page(HTMLParser):

@@ -9,7 +9,8 @@ import uproot
 from toy import predicted, read_ntuple, table, take, toy_config, toy_events, write_tree
 
 import bdgcnn
-from bdgcnn.data.splits import TRAIN, assign_splits, hash_ids
+from bdgcnn.data.splits import TRAIN, assign_splits
+from bdgcnn.hashing import hash_ids
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

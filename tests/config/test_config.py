@@ -4,7 +4,7 @@ import pytest
 
 from bdgcnn import InputError, load_config
 from bdgcnn.config import dump_config
-from bdgcnn.io.sources import find_sources
+from bdgcnn.io.finding import find_sources
 
 CLEAN = """\
 output: runs/a

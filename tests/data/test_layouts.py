@@ -8,7 +8,6 @@ from toy import read_clouds, take, toy_events, with_value, write_tree
 
 from bdgcnn import InputError
 from bdgcnn.data import reader
-from bdgcnn.io import trees
 
 EVENTS = toy_events(60, seed=3)
 HITS = ("hit_eta", "hit_phi", "hit_e")
@@ -36,7 +35,7 @@ def test_clouds_are_the_largest_points_with_features_from_all_of_them(plain):
 @pytest.mark.parametrize("rntuple", [False, True])
 @pytest.mark.parametrize("codec", [uproot.ZLIB(1), uproot.LZMA(1), uproot.LZ4(1), uproot.ZSTD(1), None])
 def test_formats_codecs_and_chunking_change_nothing(tmp_path, plain, codec, rntuple, monkeypatch):
-    monkeypatch.setattr(trees, "BYTES_PER_BLOCK", 1)
+    monkeypatch.setattr("bdgcnn.io.root_files.BYTES_PER_BLOCK", 1)
     monkeypatch.setattr(reader, "POINTS_PER_CHUNK", 50)
     path = write_tree(tmp_path / "a.root", EVENTS, "in/side", rntuple, per_basket=17, compression=codec)
     rows, _ = clouds = read_clouds(path, labelled=True)

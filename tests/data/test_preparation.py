@@ -16,9 +16,10 @@ from bdgcnn.config.fields import FileGroup
 from bdgcnn.config.schema import SplitSection
 from bdgcnn.data import cache
 from bdgcnn.data.scaling import Scaling
-from bdgcnn.data.splits import assign_splits, hash_ids, scramble
+from bdgcnn.data.splits import assign_splits, scramble
 from bdgcnn.data.streams import EventStream
-from bdgcnn.io.sources import find_sources, given_sources
+from bdgcnn.hashing import hash_ids
+from bdgcnn.io.finding import find_sources, given_sources
 from bdgcnn.outputs import shared_folder
 from bdgcnn.training.augment import Augmenter
 

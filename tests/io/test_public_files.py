@@ -162,7 +162,11 @@ def test_the_edm4hep_config(public_files, tmp_path, monkeypatch):
     [
         ("nano_tt_v15", "Tau_decayMode", []),
         # Of ten events' jets, those without a flavour have no tracks either.
-        ("uproot-issue513", "Jet.Flavor", ["channels={quark: [1, 2, 3, 4, 5], gluon: 21}"]),
+        (
+            "uproot-issue513",
+            "Jet.Flavor",
+            ["data.label=Jet.Flavor", "channels={quark: [1, 2, 3, 4, 5], gluon: 21}"],
+        ),
     ],
 )
 def test_starter_configs_train(public_files, tmp_path, cli, name, label, confirmed):

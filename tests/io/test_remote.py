@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "BYTES_PER_BLOCK", 1)
+    monkeypatch.setattr("bdgcnn.io.root_files.BYTES_PER_BLOCK", 1)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     return write_tree(tmp_path / "in" / "a.root", toy_events(900, 2), per_basket=150)
 

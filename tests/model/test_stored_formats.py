@@ -13,7 +13,7 @@ from toy import CHANNELS, read_metadata, read_ntuple, table
 
 import bdgcnn
 from bdgcnn.data.splits import CALIBRATION, TRAIN, assign_splits
-from bdgcnn.io.sources import given_sources
+from bdgcnn.io.finding import given_sources
 from bdgcnn.onnx.check import NEAR_TIE, TOLERANCE, narrowest_choice
 
 FORMATS = sorted((Path(__file__).parents[1] / "fixtures").glob("format_*"))
@@ -196,6 +196,7 @@ def test_run_json_of_format_3_keeps_its_keys(run):
         "trains_on_test",
         "warm_start",
         "recalibrated_from",
+        "spectra",
     }
     assert set(sample["splits"]) == set(sample["digests"]) == {"train", "validation", "calibration", "test"}
     assert set(sample["files"][0]) == {"uuid", "channel", "version"}

@@ -14,7 +14,7 @@ from toy import (
 )
 
 import bdgcnn
-from bdgcnn.data.splits import hash_ids
+from bdgcnn.hashing import hash_ids
 from bdgcnn.model.model import Draws
 
 pytestmark = pytest.mark.usefixtures("no_figures")

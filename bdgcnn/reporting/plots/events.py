@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -110,6 +112,35 @@ class Display:
         return 8 + 70 * ((1 + np.argsort(np.argsort(self.energy))) / len(self.energy)) ** 3
 
 
+def draw_display(
+    axes: Axes,
+    display: Display,
+    shade: np.ndarray,
+    order: np.ndarray,
+    titles: list[str],
+    labels: Sequence[str],
+    **style: Any,
+) -> PathCollection:
+    """Draw one `display` on `axes`: its points in that `order`, coloured by `shade` in matplotlib's `style`.
+
+    `titles` and `labels` are as for `event_displays`.
+    """
+    x, y = display.position[order].T
+    dots = axes.scatter(x, y, display.sizes[order], shade[order], **style)
+    guesses = [
+        f"P({as_text(titles[channel], 14)}) = {display.mean[channel]:.2f} ± {display.std[channel]:.2f}"
+        for channel in np.argsort(-display.mean)[:2]
+    ]
+    truth = f"true: {as_text(titles[display.channel], 20)}"
+    axes.set_title("\n".join([as_text(display.where, 38), truth, *guesses]), size=10, loc="left")
+    axes.set(xlabel=as_text(labels[0], 25), ylabel=as_text(labels[1], 25))
+    axes.tick_params(labelsize=10)
+    axes.yaxis.label.set(y=0.5, ha="center")
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_locator(MaxNLocator(5))
+    return dots
+
+
 def event_displays(displays: Sequence[Display], titles: list[str], labels: Sequence[str]) -> Figure:
     """A panel for each of the `displays`, with its true and likeliest channels named by `titles`.
 
@@ -120,20 +151,9 @@ def event_displays(displays: Sequence[Display], titles: list[str], labels: Seque
     low, high = min(map(np.min, shades)), max(map(np.max, shades))
     scale = LogNorm(low, high) if 0 < 100 * low < high else Normalize(low, high)
     for axes, display, shade in zip(all_axes, displays, shades, strict=True):
-        order = np.argsort(shade)
-        x, y = display.position[order].T
-        dots = axes.scatter(x, y, display.sizes[order], shade[order], norm=scale, cmap="viridis", lw=0)
-        guesses = [
-            f"P({as_text(titles[channel], 14)}) = {display.mean[channel]:.2f} ± {display.std[channel]:.2f}"
-            for channel in np.argsort(-display.mean)[:2]
-        ]
-        truth = f"true: {as_text(titles[display.channel], 20)}"
-        axes.set_title("\n".join([as_text(display.where, 38), truth, *guesses]), size=10, loc="left")
-        axes.set(xlabel=as_text(labels[0], 25), ylabel=as_text(labels[1], 25))
-        axes.tick_params(labelsize=10)
-        axes.yaxis.label.set(y=0.5, ha="center")
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        dots = draw_display(
+            axes, display, shade, np.argsort(shade), titles, labels, norm=scale, cmap="viridis", lw=0
+        )
     if len(labels) > 2:
         figure.colorbar(dots, ax=all_axes, label=as_text(labels[2]), aspect=40, pad=0.015)
     return figure
