@@ -5,6 +5,8 @@ An option reaches the command's `prepare` as the keyword of the same name. This 
 """
 
 import argparse
+import atexit
+import gc
 import os
 import re
 import signal
@@ -225,6 +227,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # NumPy's threads spin too, and its matrices here are too small to gain from them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Collecting torch's objects on the way out would take a tenth of a short command.
+    atexit.register(gc.freeze)
     from bdgcnn.progress import log_to_console
 
     log_to_console()

@@ -3,8 +3,9 @@
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import joblib
@@ -22,6 +23,9 @@ GRANT_VARIABLES = (
     "PBS_NUM_PPN",
     "LSB_DJOB_NUMPROC",
 )
+
+# More would only wait for the GIL.
+MOST_WORKERS = 4
 
 # In a thread of `in_lanes`, `_lane.cores` is that thread's share of the cores.
 _lane = threading.local()
@@ -105,3 +109,19 @@ def one_ahead(items: Iterator[Task]) -> Iterator[Task]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
+
+
+def in_order(work: Callable[[Task], Result], tasks: Iterator[Task]) -> Iterator[Result]:
+    """The result of `work` for each of the `tasks`. A few are made ahead, in up to half of the cores."""
+    workers = min(granted_cores() // 2, MOST_WORKERS)
+    if workers < 2:
+        yield from one_ahead(map(work, tasks))
+        return
+    with ThreadPoolExecutor(workers) as threads:
+        coming: deque[Future[Result]] = deque()
+        for task in one_ahead(tasks):
+            coming.append(threads.submit(work, task))
+            if len(coming) > workers:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()

@@ -113,7 +113,9 @@ class InputCheck:
         """Take in the rows of `sample` at the positions `chosen`, which must be scored ones."""
         for source in np.unique(sample.rows["source"][chosen]):
             own = chosen[sample.rows["source"][chosen] == source]
-            part = sample.take(own[:: math.ceil(len(own) / MOST_ROWS)])
+            # Once a file is well known, a few rows of each part of it will do.
+            most = MOST_ROWS if self._rows[source] < 10 * MOST_ROWS else MOST_ROWS // 10
+            part = sample.take(own[:: math.ceil(len(own) / most)])
             self._rows[source] += len(part)
             for at, column in enumerate(_columns(part)):
                 self._values[source, at] += len(column)

@@ -12,6 +12,7 @@ import numpy as np
 from bdgcnn.config import Config
 from bdgcnn.config.channels import UNCLAIMED
 from bdgcnn.config.schema import MAX_CLOUD_POINTS
+from bdgcnn.cores import in_order
 from bdgcnn.data.layout import Layout, Table
 from bdgcnn.data.ordering import leading_points
 from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
@@ -171,6 +172,10 @@ class Reader:
                 )
 
     def __iter__(self) -> Iterator[Chunk]:
+        return in_order(lambda part: self._chunk(*part), self._parts())
+
+    def _parts(self) -> Iterator[tuple[dict[str, ak.Array], int]]:
+        """Each chunk's branches, and its first entry."""
         for start, stop in self.tree.blocks(self._branches):
             block = {name: self.tree.read(name, start, stop) for name in self._branches}
             load = self.layout.load(block)
@@ -185,7 +190,7 @@ class Reader:
             while at < stop - start:
                 full = int(np.searchsorted(running, running[at] + POINTS_PER_CHUNK, side="right"))
                 end = min(full, at + ENTRIES_PER_CHUNK)
-                yield self._chunk({name: array[at:end] for name, array in block.items()}, start + at)
+                yield {name: array[at:end] for name, array in block.items()}, start + at
                 at = end
 
     def _chunk(self, arrays: dict[str, ak.Array], first_entry: int) -> Chunk:

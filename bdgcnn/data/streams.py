@@ -9,7 +9,6 @@ import numpy as np
 from bdgcnn.config import Config
 from bdgcnn.config.channels import UNCLAIMED
 from bdgcnn.config.fields import FriendSection
-from bdgcnn.cores import one_ahead
 from bdgcnn.data.event_weights import WeightCheck
 from bdgcnn.data.provenance import KnownFile, Provenance, Recogniser
 from bdgcnn.data.ranges import InputCheck
@@ -270,7 +269,7 @@ class EventStream:
                 )
             reader = Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
             find_splits = self._split_finder(reader)
-            for chunk in one_ahead(iter(reader)):
+            for chunk in reader:
                 sample = chunk.sample
                 sample.rows["source"] = index
                 splits = find_splits(sample)

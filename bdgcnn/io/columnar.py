@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -30,18 +31,21 @@ def _paths(array: ak.Array, above: tuple[str, ...] = ()) -> Iterator[tuple[str, 
 
 def _without_nulls(array: ak.Array, name: str) -> ak.Array:
     """A list that is null is empty, and a float NaN."""
-    for axis in range(array.ndim if "?" in str(array.type) or "option" in str(array.type) else 0):
-        if not ak.any(ak.is_none(array, axis=axis), axis=None):
-            array = ak.drop_none(array, axis=axis)
-        elif axis < array.ndim - 1:
-            array = ak.fill_none(array, [], axis=axis)
-        elif (dtype := np.asarray(ak.flatten(array[:0], axis=None)).dtype).kind == "f":
-            array = ak.fill_none(array, dtype.type("nan"), axis=axis)
-        else:
-            raise InputError(
-                f"{name!r} has nulls among whole numbers or text. Fill them, as ak.fill_none does."
-            )
-    return array
+    if not re.search(r"\?|option", str(array.type)):
+        return array
+    for axis in range(array.ndim - 1):
+        array = ak.fill_none(array, [], axis=axis)
+    kind = array.type.content
+    while hasattr(kind, "content") and not kind.parameter("__array__"):
+        kind = kind.content
+    if not (isinstance(kind, ak.types.NumpyType) or kind.parameter("__array__")):
+        return array
+    filler = np.zeros((), getattr(kind, "primitive", str))[()]
+    if filler.dtype.kind == "f":
+        filler += np.nan
+    elif ak.any(ak.is_none(array, axis=-1), axis=None):
+        raise InputError(f"{name!r} has nulls among whole numbers or text. Fill them, as ak.fill_none does.")
+    return ak.fill_none(array, filler if filler.dtype.kind != "U" else "", axis=-1)
 
 
 class ArrayTree(Tree):
@@ -58,6 +62,10 @@ class ArrayTree(Tree):
 
     def _block_ends(self, branches: Sequence[Any]) -> Iterable[int]:
         return range(0, self.entries, ENTRIES_PER_BLOCK)
+
+
+def _from_arrow(table: Any) -> ak.Array:
+    return ak.from_arrow(table.replace_schema_metadata())
 
 
 def parquet_module() -> Any:
@@ -83,7 +91,7 @@ class ParquetTree(Tree):
         self._file = parquet_module().ParquetFile(file)
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
         self._ends = np.cumsum([0, *(group.num_rows for group in groups)])
-        self._empty = ak.from_arrow(self._file.schema_arrow.empty_table().replace_schema_metadata())
+        self._empty = _from_arrow(self._file.schema_arrow.empty_table())
         self._latest_columns: dict[str, tuple[range, ak.Array]] = {}
         super().__init__(source, "events", int(self._ends[-1]), list(_paths(self._empty)), uuid, size)
 
@@ -93,7 +101,7 @@ class ParquetTree(Tree):
         groups = range(np.searchsorted(self._ends, start, "right") - 1, np.searchsorted(self._ends, stop))
         if self._latest_columns.get(branch[0], (None,))[0] != groups:
             table = self._file.read_row_groups(groups, [branch[0]], use_threads=False)
-            self._latest_columns[branch[0]] = groups, ak.from_arrow(table.replace_schema_metadata())
+            self._latest_columns[branch[0]] = groups, _from_arrow(table)
         first = self._ends[groups[0]]
         return _without_nulls(
             self._latest_columns[branch[0]][1][branch][start - first : stop - first], ".".join(branch)

@@ -99,8 +99,8 @@ def torch_settings(network: BayesianDGCNN, device: torch.device) -> Iterator[Non
     It keeps to the granted cores and to true float32, and makes a GPU repeat its sums exactly.
     """
     threads = torch.get_num_threads()
-    # The compiled trunk has its own threads; torch's would only spin beside them.
-    torch.set_num_threads(1 if network.compiled_trunk and device.type == "cpu" else granted_cores())
+    # The compiled trunk has its own threads, and a GPU needs none; torch's would only spin.
+    torch.set_num_threads(1 if network.compiled_trunk or device.type == "cuda" else granted_cores())
     # Beside the GPU's kernels, no operation is left whose sums could come in another order.
     is_plain = device.type == "cuda" and not network.has_gpu_kernels(network.fuse.mean)
     switch = is_plain and not torch.are_deterministic_algorithms_enabled()

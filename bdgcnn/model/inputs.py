@@ -19,7 +19,7 @@ from bdgcnn.stats.regression import LOG_WIDTH_LIMIT, Regressed
 
 CPU = torch.device("cpu")
 POINTS_PER_BATCH = 131_072
-EVENT_DRAWS_PER_BATCH = 16_384
+EVENT_DRAWS_PER_BATCH = 65_536
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Picked(NamedTuple):
         rows = sample.rows[chosen]
         positions = ranges(rows["start"], rows["size"])
         rows["start"] = starts_of(rows["size"])
-        return cls(rows, positions)
+        return cls(rows, positions.astype(np.int32) if len(sample.points) < 2**31 else positions)
 
     def points(self, stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
         """[points, columns] on `device`, from all the sample's points, `stored` there or on the host."""

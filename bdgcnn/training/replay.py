@@ -62,8 +62,15 @@ class _Captured:
                 self.graph.capture_end()
 
     def __call__(self, batch: Batch) -> Tensor:
-        for own, given in zip(self.inputs, _tensors(batch), strict=True):
-            (own if len(own) == len(given) else own[: len(given)]).copy_(given)
+        given, places = _tensors(batch), []
+        for own, new in zip(self.inputs, given, strict=True):
+            places.append(own if own.shape == new.shape else own[: new.shape[0]])
+        # The floats go in one launch.
+        for are_floats in (True, False):
+            pairs = [
+                pair for pair in zip(places, given, strict=True) if pair[0].is_floating_point() == are_floats
+            ]
+            torch._foreach_copy_([own for own, _ in pairs], [new for _, new in pairs])
         self.graph.replay()
         return self.result
 
@@ -86,8 +93,8 @@ class Replay:
             if now != before:
                 own.fill_(now)
         self._last = list(numbers)
-        key = len(batch.targets), id(generator)
-        if key in self._captured and len(batch.inputs.x) <= self._captured[key].room:
+        key = batch.targets.shape[0], id(generator)
+        if key in self._captured and batch.inputs.x.shape[0] <= self._captured[key].room:
             return self._captured[key](batch)
         result = self._update(batch, generator, *self._each_number)
         if key in self._captured:

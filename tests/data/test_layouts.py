@@ -204,7 +204,7 @@ def test_lengths_that_differ_name_the_branches_and_the_first_entry(tmp_path, mon
         ({"data__tree": "events;7"}, "no tree 'events;7'"),
         ({"data__objects": "tau_*"}, "no list branch matches"),
         ({"points__define": {"u": "v", "v": "hit_phi"}}, "'v' is used above"),
-        ({"points__features": "name"}, "only numbers"),
+        ({"points__features": "name"}, "is text"),
     ],
 )
 def test_a_config_that_does_not_fit_the_file_is_refused(tmp_path, changes, says, rntuple):

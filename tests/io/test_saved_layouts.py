@@ -342,7 +342,7 @@ def test_the_draft_guesses_no_label_and_takes_no_truth(cli, tmp_path):
     assert config.data.label is None and '"kind": [0, 1, 2]' in text and 'fBits":' not in text
     assert (
         "log(hit_e)" in config.points.features
-        and text.count("hit_truthId") == 1
+        and text.count('"hit_truthId"') == 1
         and "truthId" not in str(config)
     )
     assert len(rows_of(bdgcnn.load_config(tmp_path / "c.yaml", "data.label=kind"))) == 300

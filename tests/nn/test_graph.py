@@ -3,9 +3,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 
+from bdgcnn.model.reference import _panels
 from bdgcnn.nn import Neighbours, graph, knn
+from bdgcnn.nn.kernels.ranked import ranked_distances
 
 cloud_sizes = st.lists(st.integers(0, 140), min_size=1, max_size=4).filter(any)
 
@@ -83,3 +86,18 @@ def test_kernels_are_never_handed_indices_out_of_bounds():
     for row in ([0, 7], [0, -1, 0], [-1, -1]):
         with pytest.raises(ValueError, match="not built from these"):
             Neighbours(torch.tensor([row])).gather_max(torch.randn(1, 4))
+
+
+@given(known=st.integers(1, 200), width=st.integers(1, 20), share=st.floats(0, 1), copies=st.integers(1, 3))
+def test_the_ranked_distance_is_that_of_scipy(known, width, share, copies):
+    random = np.random.default_rng(known)
+    reference, events = (
+        random.normal(5, 1, (known, width)).repeat(copies, axis=0),
+        random.normal(5, 2, (30, width)),
+    )
+    rank, (centre, panels) = 1 + int(share * (len(reference) - 1)), _panels(reference)
+    found = np.empty(30, np.float32)
+    ranked_distances(np.float32(events - centre), panels, len(reference), rank, found)
+    np.testing.assert_allclose(
+        found**2, np.sort(cdist(events, reference))[:, rank - 1] ** 2, rtol=1e-5, atol=1e-5
+    )

@@ -29,7 +29,7 @@ def test_balancing_leaves_the_probabilities_those_of_the_samples_mix(tmp_path, n
 
 def test_a_flattened_spectrum_cannot_be_learned(tmp_path):
     def told_apart_by_energy_alone(count, seed):
-        random = np.random.default_rng(seed)
+        random = np.random.default_rng(seed + 100)
         label = random.integers(0, 2, count)
         return toy_events(count, seed) | {"label": label, "energy": random.normal(20 + 4 * label, 4)}
 
