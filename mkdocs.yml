@@ -14,6 +14,9 @@ nav:
       - docs/inputs.md
       - docs/config.md
       - docs/output.md
+      - docs/targets.md
+      - docs/training.md
+      - docs/explain.md
       - docs/fractions.md
       - docs/systematics.md
       - docs/sets.md

@@ -1,4 +1,4 @@
-# The best model for half an hour of one core, on all five files of the reference sample.
+# A larger model with pair features, on all five files of the reference sample.
 # Only two of them are in data/: point data.files at your copy, or remake it with data/recipe.
 output: runs/full
 seed: 1
@@ -38,6 +38,7 @@ points:
     - log(hit_s / sum(hit_s))
     - (4 * hit_c - hit_s) / (4 * hit_c + hit_s)  # near 0 for an electromagnetic shower
     - asinh(hit_time - 17.5)
+  pairs: {energy: hit_s, direction: [u, v]}
   sort_by: hit_s
   max: 192
 
@@ -50,6 +51,7 @@ event_features:
 model:
   widths: [48, 48, 48, 48]
   fused_width: 96
+  head: [96]
 
 training:
   epochs: 24

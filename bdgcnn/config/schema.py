@@ -249,7 +249,7 @@ class TrainingSection(Sized):
     balance: bool = False
     flatten: Annotated[Several[Formula], Field(max_length=3)] = ()
     start_from: Location | None = None
-    start_weight: Annotated[Number, Field(ge=0, le=1)] = 0.01
+    start_weight: Annotated[Number, Field(ge=0, le=1)] = 0.1
     folds: Annotated[Count, Field(le=MAX_FOLDS)] = 1
     fold: Annotated[Integer, Field(ge=0)] | None = None
 

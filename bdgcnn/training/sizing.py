@@ -25,7 +25,7 @@ def choices(events: int) -> dict[str, dict[str, Any]]:
     batch_size = int(np.clip(2 ** np.floor(np.log2(events / STEPS_PER_EPOCH)), 128, 1024))
     return {
         "model": {"widths": (width,) * 4, "fused_width": 2 * width, "head": (2 * width,)},
-        "training": {"epochs": epochs, "batch_size": batch_size, "patience": max(3, epochs // 3)},
+        "training": {"epochs": epochs, "batch_size": batch_size, "patience": max(3, epochs // 2)},
     }
 
 
@@ -33,6 +33,9 @@ def sized(config: Config, events: int) -> Config:
     """`config` with every key that is "auto" chosen for that many training `events`."""
     sections = {"model": config.model, "training": config.training}
     chosen = choices(events)
+    # A long schedule's validation NLL can stand still until the rate falls, so given epochs are all run.
+    if "epochs" not in config.training.undecided:
+        chosen["training"]["patience"] = None
     return config.replace(
         **{
             name: own.replace(**{key: chosen[name][key] for key in own.undecided})
@@ -43,13 +46,14 @@ def sized(config: Config, events: int) -> Config:
 
 def sized_aloud(given: Config, events: int) -> Config:
     """`sized` for the config `given` and that many `events`, saying in the log what was chosen."""
-    typed, chosen = given.as_typed(), choices(events)
+    config = sized(given, events)
+    typed, chosen = given.as_typed(), config.as_typed()
     said = [
-        f"{name}.{key} {np.array(value).tolist()}"
-        for name in chosen
+        f"{name}.{key} {value}"
+        for name in ("model", "training")
         for key, value in chosen[name].items()
-        if typed[name][key] == "auto"
+        if typed[name][key] != value and value is not None
     ]
     if said:
         log.info("Chosen for %s training events: %s", f"{events:,}", ", ".join(said))
-    return sized(given, events)
+    return config

@@ -21,7 +21,7 @@ PEERS = (
 BATCH_SIZES = {"cpu": (8, 16, 32, 64, 128), "cuda": (128, 512, 2048)}
 SECONDS_PER_TRIAL = 1.5
 #: How many times over the file's events are taken, for training and for prediction.
-REPEATS = {"cpu": (1, 15), "cuda": (25, 100)}
+REPEATS = {"cpu": (1, 15), "cuda": (25, 25)}
 # As for the demo's own files, however many events are timed.
 USUAL = ("model={widths: [32, 32, 32, 32], fused_width: 64, head: [64]}", "training.batch_size=128")
 LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaGraphLaunch", "cudaMemcpy", "cudaMemset")

@@ -27,6 +27,7 @@ def test_what_the_config_gives_stays():
         bdgcnn.load_config(toy_config("a", "b", training={"epochs": 7, "batch_size": "auto"})), 5_000_000
     )
     assert (config.training.epochs, config.training.batch_size, config.model.widths) == (7, 1024, (16, 16))
+    assert config.training.patience is None
 
 
 def test_the_choice_is_logged_and_stored_and_patience_ends_the_training(
