@@ -13,9 +13,10 @@ def main() -> None:
         "what",
         nargs="?",
         default="speed",
-        choices=["speed", "scale", "match", "error-bars", "gold-standard", "gpu-check"],
-        help="speed against the peers; time and memory against events; quality against ParticleNet and ParT; "
-        "the posterior's width against retraining; each method against NUTS; the CUDA tests and speed",
+        choices=["speed", "scale", "commands", "match", "error-bars", "gold-standard", "gpu-check"],
+        help="speed against the peers; time and memory against events; every command; quality against "
+        "ParticleNet and ParT; the posterior's width against retraining; each method against NUTS; the "
+        "CUDA tests and speed",
     )
     parser.add_argument("--config", default=str(REPOSITORY / "configs" / "demo.yaml"))
     parser.add_argument("--set", dest="settings", metavar="KEY=VALUE", action="append", default=[])

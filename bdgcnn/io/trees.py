@@ -29,7 +29,10 @@ class BranchType:
 
 
 class Friend(Protocol):
-    """Another `tree`, whose branches go by their own names and by `alias`.name. See `bdgcnn.io.friends`."""
+    """Another `tree`, whose branches go by their own names and by `alias`.name.
+
+    `is_declared` says whether the config names it. `bdgcnn.io.friends` has the one kind there is.
+    """
 
     tree: "Tree"
     alias: str
