@@ -113,7 +113,10 @@ class TrainingJobs:
         return [f"task {WORDS} -- join", *folders, *shell_lines(options)]
 
     def _files(self) -> list[dict[str, Any]]:
-        return [source.as_group() | {"files": source.location} for source in self.plan.stream.sources]
+        return [
+            source.as_group(self.plan.stream.shared_friends) | {"files": source.location}
+            for source in self.plan.stream.sources
+        ]
 
     def _frozen(self) -> dict[str, str]:
         """The config as it is now, so that a later edit, or a new match of a glob, does not reach the job."""

@@ -31,7 +31,7 @@ def _as_one_of(member: Member, count: int) -> Member:
     """The width of a bootstrap member depends on how many there are."""
     if not isinstance(member.posterior, Bootstrap):
         return member
-    spec = member.config.posterior.replace(members=count)
+    spec = member.config.posterior.replace(members=count, draws=max(count, member.config.posterior.draws))
     other = Member.untrained(member.config.replace(posterior=spec), member.device)
     other.posterior.load_state_dict(member.posterior.state_as_one_of(count))
     return dataclasses.replace(member, config=other.config, network=other.network, posterior=other.posterior)

@@ -434,6 +434,16 @@ class Config(Section):
         return (*self.points.columns, *self.event_features)
 
     @property
+    def all_inputs(self) -> list[str]:
+        """Every expression that decides what the network sees. A row is known by their branches."""
+        points = self.points
+        return [
+            text
+            for text in (*points.columns, points.sort_by, points.cut, *self.event_features, *self.references)
+            if text
+        ]
+
+    @property
     def titles(self) -> list[str]:
         """What the report calls each channel, in the channels' order."""
         return [self.report.titles.get(name, name) for name in self.channels]

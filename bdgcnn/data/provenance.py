@@ -47,10 +47,14 @@ class SeenEvents:
 
         The rows need only the fields `content_hash` and `event_hash`. The run has that many `folds`.
         """
-        rows = rows[splits < TEST]
+        is_kept = splits < TEST
+        if earlier:
+            # Those stay in the splits that they had then, whatever their ids would give now.
+            is_kept &= ~among(earlier.contents, rows["content_hash"])
+        rows = rows[is_kept]
         columns = [
             rows["content_hash"],
-            splits[splits < TEST],
+            splits[is_kept],
             assign_folds(rows["event_hash"], folds).astype(np.int8),
         ]
         inherited = earlier.contents if earlier else np.zeros(0, np.uint64)

@@ -16,7 +16,7 @@ from bdgcnn.cores import in_order
 from bdgcnn.data.layout import Layout, Table
 from bdgcnn.data.ordering import leading_points
 from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
-from bdgcnn.data.shifts import Shifted, Shifts, branches_of, check_reaches, check_reaches_sums, weights_of
+from bdgcnn.data.shifts import Shifted, Shifts, branches_of, check_reaches, check_reaches_derived, weights_of
 from bdgcnn.data.splits import assign_folds, hash_groups
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Scope, Value, needs, parse, truth
@@ -88,7 +88,7 @@ class Reader:
                 "{files: [...], channel: NAME}."
             )
         of_points = [*points.columns, points.sort_by, points.cut]
-        inputs = [*of_points, *config.event_features, *config.references]
+        inputs = config.all_inputs
         self._input_names = sorted(self._names(inputs), key=str)
         self._extras = [text for text in (label, *data.observers) if text and self._wanted(text)]
         self._ids = [name for name in data.event_id if labelled or name in tree]
@@ -123,8 +123,8 @@ class Reader:
         self._check_branches(names)
         self.layout = Layout.of(tree, names, data.objects, points.index)
         for name, shift in (shifts or {}).items():
-            check_reaches_sums(
-                name, shift, self._names([*inputs, data.cut, *data.observers]), self.layout.points
+            check_reaches_derived(
+                name, shift, self._names([*inputs, data.cut, *data.observers]), tree, self.layout.points
             )
         depends_on_tau = any(name in self.layout.objects for name, _ in self._names(of_points))
         if self.layout.shares_points and not depends_on_tau:

@@ -9,6 +9,7 @@ from bdgcnn.config import Config
 from bdgcnn.errors import InputError
 
 EVENTS_PER_BIN, MOST_BINS = 50, 30
+FEW_VALUES = 10
 LEAST_OVERLAP = 0.1
 BINS_SHOWN = 20
 
@@ -47,8 +48,7 @@ class Reweighting:
         columns = flattened_columns(config)
         fewest = np.unique(rows["channel"], return_counts=True)[1].min()
         bins = int(np.clip((fewest / EVENTS_PER_BIN) ** (1 / max(len(columns), 1)), 2, MOST_BINS))
-        shares = np.linspace(0, 1, bins + 1)[1:-1]
-        edges = [np.unique(np.quantile(np.nan_to_num(rows["observers"][:, at]), shares)) for at in columns]
+        edges = [_edges(rows["observers"][:, at], bins) for at in columns]
         sums = np.zeros((channels, int(np.prod([len(own) + 2 for own in edges]))))
         np.add.at(sums, (rows["channel"], _cells(rows, columns, edges)), rows["weight"])
         totals = sums.sum(axis=1)
@@ -98,6 +98,16 @@ class Reweighting:
                     (np.histogram(values, edges, weights=one)[0] / (one.sum() or 1)).tolist() for one in own
                 ]
         return found
+
+
+def _edges(values: np.ndarray, bins: int) -> np.ndarray:
+    """Of about that many `bins` of equal population. A common value, or one of a few, has its own."""
+    known = values[np.isfinite(values)]
+    distinct, counts = np.unique(known, return_counts=True)
+    if len(distinct) <= FEW_VALUES:
+        return distinct[1:]
+    after_spikes = distinct[1:][counts[:-1] >= len(known) / bins]
+    return np.union1d(np.quantile(known, np.linspace(0, 1, bins + 1)[1:-1], method="lower"), after_spikes)
 
 
 def _cells(rows: np.ndarray, columns: list[int], edges: list[np.ndarray]) -> np.ndarray:

@@ -12,10 +12,14 @@ from bdgcnn.errors import InputError, suggestion
 from bdgcnn.expressions import Name, Scope, Value, needs, truth
 from bdgcnn.expressions.root import entry_reduction
 from bdgcnn.hashing import uniform
+from bdgcnn.io.derived import COMPONENTS
+from bdgcnn.io.trees import Tree
 
 Shifts = Mapping[str, ShiftSection]
 # Far from the seeds of the other numbers that follow from an event's hash.
 FIRST_SEED = 2**40
+#: Components of a vector that do not depend on each other.
+POLAR = {"pt", "eta", "phi", "mass"}
 
 
 def branches_of(shift: ShiftSection) -> list[Name]:
@@ -41,12 +45,16 @@ def check_reaches(name: str, shift: ShiftSection, used: list[Name]) -> None:
             raise InputError(f"{name}.set: no input or cut reads a branch called {branch!r}.{hint}")
 
 
-def check_reaches_sums(name: str, shift: ShiftSection, used: list[Name], of_points: Sequence[str]) -> None:
-    """Raise InputError if the `shift` of that `name` changes what one of ROOT's sums among `used` reads.
+def check_reaches_derived(
+    name: str, shift: ShiftSection, used: list[Name], tree: Tree, of_points: Sequence[str]
+) -> None:
+    """Raise InputError if the `shift` of that `name` should change one of the `used` branches, and would not.
 
-    Those see the branches as they are stored. `of_points` are the branches that `keep` thins.
+    Those that `tree` derives see what is stored. `of_points` are the branches that `keep` thins.
     """
     changed = {*shift.set, *(of_points if shift.keep else ())}
+    changed |= {part for own in changed if own in tree.merged for part in tree.merged[own].parts}
+    shifted = [own.rpartition(".") for own in shift.set]
     for own, _ in used:
         if (reduction := entry_reduction(own)) and changed & {
             read for read, _ in needs(reduction[1:], {})[1]
@@ -55,6 +63,20 @@ def check_reaches_sums(name: str, shift: ShiftSection, used: list[Name], of_poin
                 f"{name}: {own} reads what is stored, and so would not be shifted. Write "
                 f"{reduction[0]}({reduction[1]})."
             )
+        vector, _, component = own.rpartition(".")
+        if component in COMPONENTS and own not in shift.set:
+            for parent, _, other in shifted:
+                is_derived = not (tree.is_stored(own) and tree.is_stored(f"{parent}.{other}"))
+                if (
+                    vector
+                    and parent == vector
+                    and other in COMPONENTS
+                    and is_derived
+                    and not {other, component} < POLAR
+                ):
+                    raise InputError(
+                        f"{name}.set shifts {vector}.{other}, and {own} would not follow. Set that too."
+                    )
 
 
 @dataclass(frozen=True)

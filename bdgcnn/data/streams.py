@@ -18,6 +18,7 @@ from bdgcnn.data.shifts import Shifts
 from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, VALIDATION, among, digest
 from bdgcnn.errors import InputError, JobError
 from bdgcnn.io.finding import anchored, find_sources
+from bdgcnn.io.friends import Claims
 from bdgcnn.io.opening import open_tree
 from bdgcnn.io.sources import Source
 from bdgcnn.io.trees import Tree
@@ -174,11 +175,12 @@ class EventStream:
     @cached_property
     def files(self) -> list[CheckedFile]:
         """What is known of each file. The first use opens and checks them all, but reads no event."""
-        files = []
+        files, claims = [], Claims()
         with progress_bar(len(self.sources), "checking", "file") as bar:
             for source in self.sources:
                 with open_tree(source, self.config.data.tree) as tree:
                     files.append(self._checked(tree))
+                    claims.add(tree)
                 bar.update()
         # A tree with no branches gets the columns of the others, so that the ntuples can be merged.
         like = next((file for file in files if not file.is_blank), files[0])
@@ -193,6 +195,8 @@ class EventStream:
         reader = (
             None if tree.is_blank else Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
         )
+        if reader and self.labelled and reader.lacking and tree.absent_friends:
+            log.warning("%s lacks %s. %s", tree.source, reader.lacking[0], tree.absent_friends[0])
         none = np.zeros(0, int)
         empty = Events(
             **vars(reader.empty_chunk if reader else Chunk.blank(self.config)),

@@ -39,16 +39,22 @@ def _stored_location(main: Source, recorded: str) -> str:
     )
 
 
+def _tree_beside(main: str, friend: FriendSection) -> str | None:
+    """The friend's tree. A * in its folder stands for the folder of the `main` tree."""
+    folder, _, name = (friend.tree or "").rpartition("/")
+    return f"{main.rpartition('/')[0]}/{name}" if "*" in folder else friend.tree
+
+
 @contextmanager
 def open_tree(source: Source, name: str | None) -> Iterator[Tree]:
     """Open the tree of a `source`: its own if it names one, or the one called `name`, or the only one.
 
-    A friend that cannot be opened is an error only once a branch is missing: data have no friend of labels.
+    A friend that is absent is an error only once a branch is missing: data have no friend of labels.
     """
     with ExitStack() as stack:
         tree = stack.enter_context(_alone(source, name))
         wanted: list[tuple[str, str | None, str, FriendSection | None]] = [
-            (source.location_of(own), own.tree, "", own) for own in source.friends
+            (source.location_of(own), _tree_beside(tree.name, own), "", own) for own in source.friends
         ]
         for alias, recorded, stored_name in tree.stored_friends if isinstance(tree, RootTree) else ():
             wanted.append((_stored_location(source, recorded), stored_name, alias, None))
@@ -56,6 +62,8 @@ def open_tree(source: Source, name: str | None) -> Iterator[Tree]:
             try:
                 other = stack.enter_context(_alone(Source(location), tree_name))
             except InputError as error:
+                if declared and declared.files and Path(location).exists():
+                    raise
                 tree.absent_friends.append(f"A friend may have it. {error}")
                 continue
             # ROOT pairs a stored friend's entries in their order, unless it has an index.
@@ -63,6 +71,7 @@ def open_tree(source: Source, name: str | None) -> Iterator[Tree]:
                 declared.by_position if declared else not (isinstance(other, RootTree) and other.has_index)
             )
             alias = alias or other.name.rpartition("/")[2]
+            alias = "friend" if alias == tree.name.rpartition("/")[2] else alias
             tree.friends.append(MatchedFriend(tree, other, alias, bool(declared), by_position))
             tree.identity += f" {other.identity}"
             tree.version += f" {other.version}" if declared else ""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -101,9 +101,9 @@ class Source:
         """Its own file, and its friends'."""
         return [self.location, *map(self.location_of, self.friends)]
 
-    def as_group(self) -> dict[str, Any]:
-        """The item of `data.files` that names just this input, with the friends that are its alone."""
-        friends = [own.model_dump() for own in self.friends if not own.suits_any_input]
+    def as_group(self, shared: Sequence[FriendSection] = ()) -> dict[str, Any]:
+        """The item of `data.files` that names just this input, with its friends but for the `shared` ones."""
+        friends = [own.model_dump() for own in self.friends if own not in shared]
         return {"files": self.public_location, "channel": self.channel, "tree": self.tree, "friends": friends}
 
     def describe(self, error: BaseException) -> str:

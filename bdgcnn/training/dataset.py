@@ -71,11 +71,12 @@ class Dataset:
         """
         dataset = cls._split(stream, earlier)
         dataset._check_filled("train", "validation", "test")
+        after_earlier = " The files of training.start_from do not count: give new ones." if earlier else ""
         for name, share in dataset.class_priors(stream.config).items():
             if not share > 0:
                 raise InputError(
                     f"channels.{name} has no training events, or no positive total weight ({dataset.tally}). "
-                    "Check its label values, or remove it."
+                    f"Check its label values, or remove it.{after_earlier}"
                 )
         dataset._check_targets()
         for fold in range(folds if (folds := stream.config.training.folds) > 1 else 0):
@@ -195,7 +196,8 @@ class Dataset:
     def recorded_in(self, config: Config) -> Config:
         """`config` with the very files that were used, so that it means the same from any folder."""
         return with_found_files(config).with_data(
-            files=[source.as_group() for source in self.stream.sources], friends=self.stream.shared_friends
+            files=[source.as_group(self.stream.shared_friends) for source in self.stream.sources],
+            friends=self.stream.shared_friends,
         )
 
     def mix(self, positions: np.ndarray, channel_count: int) -> np.ndarray:

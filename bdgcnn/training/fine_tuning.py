@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bdgcnn.config import Config
 from bdgcnn.errors import InputError
+from bdgcnn.expressions import needs, parse
 from bdgcnn.model import Run
 from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.inputs import Inputs
@@ -21,8 +22,31 @@ from bdgcnn.training.team import Team
 BATCHES_FOR_CURVATURE = 16
 
 
+def _what_rows_are_known_by(config: Config) -> dict[str, object]:
+    points = config.points
+    defined, _ = needs(filter(None, [points.cut]), points.define)
+    return {
+        "coordinates or features": [
+            parse(text).steps for text in (*points.coordinates, *points.features, *config.event_features)
+        ],
+        "branches in its inputs, sort_by or ratio_to": set(needs(config.all_inputs, points.define)[1]),
+        "points.cut": [parse(text or "1").steps for text in (points.cut, *map(points.define.get, defined))],
+        "points.index, points.collections or data.objects": (
+            points.index,
+            points.collections,
+            config.data.objects,
+        ),
+    }
+
+
 def check_fits(earlier: Run, config: Config) -> None:
     """Raise InputError unless the `earlier` run has the inputs and the layers of `config`."""
+    for key, own in _what_rows_are_known_by(config).items():
+        if own != _what_rows_are_known_by(earlier.config)[key]:
+            raise InputError(
+                f"training.start_from: {earlier.folder} has other {key}. They must stay, so that its "
+                "weights mean the same and its events are still recognised."
+            )
     ours = build_network(config, 0).architecture
     for member in earlier.model.of_one_fold[: config.posterior.members]:
         theirs = replace(member.network.architecture, classes=ours.classes)
@@ -31,8 +55,7 @@ def check_fits(earlier: Run, config: Config) -> None:
         ]:
             raise InputError(
                 f"training.start_from: {earlier.folder} has {other[0]} {getattr(theirs, other[0])}, and "
-                f"this config {getattr(ours, other[0])}. Give the same inputs in the same order, and leave "
-                "out `model`."
+                f"this config {getattr(ours, other[0])}. Give the same pairs, and leave out `model`."
             )
 
 

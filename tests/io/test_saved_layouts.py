@@ -96,6 +96,42 @@ def test_a_friend_that_does_not_fit_is_refused(check, tmp_path, columns, message
         check(write_tree(tmp_path / "a.root", UNLABELLED), data__friends=str(tmp_path / "f.root"))
 
 
+def test_each_of_several_trees_needs_its_own_friend(check, tmp_path):
+    trees = {}
+    for at in range(3):
+        trees |= {
+            f"DF_{at}/{name}": take(own, slice(100 * at, 100 * at + 100))
+            for name, own in (("taus", UNLABELLED), ("labels", LABELS))
+        }
+    file = write_trees(tmp_path / "a.root", trees)
+    check(file, data__tree="DF_*/taus", data__friends={"tree": "DF_*/labels"})
+    with pytest.raises(bdgcnn.InputError, match="an earlier input was matched with"):
+        check(
+            file,
+            data__tree="DF_*/taus",
+            data__event_id=[],
+            data__friends={"tree": "DF_0/labels", "by_position": True},
+        )
+
+
+def test_a_friend_that_is_damaged_stops_the_job_and_one_of_the_same_name_is_friend(check, tmp_path):
+    main = write_tree(tmp_path / "a.root", EVENTS | {"label": 2 - EVENTS["label"]})
+    friend = write_tree(tmp_path / "f.root", LABELS)
+    check(main, data__friends=str(friend), data__label="friend.label")
+    friend.write_bytes(friend.read_bytes()[:500])
+    with pytest.raises(bdgcnn.InputError, match="Cannot open"):
+        check(main, data__friends=str(friend))
+
+
+def test_a_groups_own_friend_is_stored_with_the_run(tmp_path, no_figures):
+    write_tree(tmp_path / "a_labels.root", LABELS)
+    files = [
+        {"files": str(write_tree(tmp_path / "a.root", UNLABELLED)), "friends": "{folder}/{stem}_labels.root"}
+    ]
+    run = bdgcnn.train(toy_config(files, tmp_path / "run", training__epochs=1))
+    assert bdgcnn.evaluate(run.folder, output=tmp_path / "report")["events"] == run.provenance.splits["test"]
+
+
 def test_a_named_friend_stays_with_its_file(tmp_path, no_figures):
     main, friend = write_tree(tmp_path / "a.root", UNLABELLED), write_tree(tmp_path / "f.root", LABELS)
     run = bdgcnn.load(
@@ -117,6 +153,11 @@ def test_vectors_columns_and_text(check, tmp_path):
     )
     file = write_tree(tmp_path / "v.root", others | {"p4": p4}, rntuple=True)
     check(file, **defining(hit_e="round(p4.pt)", hit_eta="round(p4.Eta() * 1e9) / 1e9", hit_phi="p4.phi"))
+    with pytest.raises(bdgcnn.InputError, match=r"p4\.energy would not follow"):
+        shift = {"scale": {"sigma": 0.1, "set": {"p4.pt": "p4.pt * (1 + strength)"}}}
+        check(
+            file, systematics=shift, **defining(hit_e="p4.pt + p4.energy", hit_eta="p4.eta", hit_phi="p4.phi")
+        )
     matrix = ak.unflatten(
         np.stack([ak.flatten(own).to_numpy() for own in (pt, eta, phi)], axis=1), ak.num(pt)
     )

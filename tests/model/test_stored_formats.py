@@ -45,7 +45,8 @@ class Stored:
     def wrong_rows(self, now):
         """By column, the rows of `now` that differ by more than another processor's rounding explains."""
         then, count = self.then, len(self.sample)
-        now = now | {"bdgcnn_status": now["bdgcnn_status"] & ~np.uint32(FITTED)}
+        if self.folder.name in ("format_1", "format_2"):  # which had no such bit
+            now = now | {"bdgcnn_status": now["bdgcnn_status"] & ~np.uint32(FITTED)}
 
         # Rounding can swap two neighbours, but only where that draw's network has them all but tied.
         moved = np.abs(table(now, "draws") - table(then, "draws")).max(axis=2) > TOLERANCE

@@ -1,3 +1,4 @@
+import awkward as ak
 import numpy as np
 import pytest
 import torch
@@ -46,6 +47,11 @@ def test_it_starts_at_the_posterior_beats_nothing_and_remembers_what_was_seen(
         toy_config(files, tmp_path / "both", training__start_from=str(run.folder), training__epochs=1)
     )
     assert sum(both.provenance.splits.values()) == 200 + run.provenance.splits["test"]
+    other_splits = toy_config(
+        files, tmp_path / "other", training__start_from=str(run.folder), data__split={"calibration": 0.5}
+    )
+    flagged = predicted(bdgcnn.train(other_splits), old, tmp_path / "other")["bdgcnn_status"] & 16 > 0
+    assert ak.all(flagged[in_split(run, old, "train")])
     assert bdgcnn.recalibrate(both, output=tmp_path / "again").temperature == both.temperature
 
 
@@ -58,5 +64,11 @@ def test_other_channels_keep_the_outputs_of_the_same_names(run, new_file, tmp_pa
         torch.equal(prior[:, 0], run.model.members[0].network.named_layers["output"].mean[:, 2])
         and not prior[:, 1].any()
     )
-    with pytest.raises(bdgcnn.InputError, match="in_features 3, and this config 1"):
-        bdgcnn.train(config, settings=["points.features=u"], overwrite=True)
+    for setting, message in {
+        "points.features=[v, u, log(hit_e)]": "other coordinates or features",
+        "points.cut=hit_e > 15": "other points.cut",
+        "points.sort_by=hit_e / energy": "other branches",
+        "model.k=5": "k 4, and this config 5",
+    }.items():
+        with pytest.raises(bdgcnn.InputError, match=message):
+            bdgcnn.train(config, settings=[setting], overwrite=True)

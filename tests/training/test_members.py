@@ -228,3 +228,12 @@ def test_joined_members_are_as_wide_as_if_their_number_had_been_planned(run, tra
 def test_asking_for_a_bootstrap_changes_nothing_in_the_method_that_has_one(run, training_file, tmp_path):
     asked = bdgcnn.train(toy_config(training_file, tmp_path / "run", posterior__bootstrap=True))
     assert torch.equal(asked.model.members[0].posterior.offsets, run.model.members[0].posterior.offsets)
+
+
+def test_joining_more_members_than_a_run_had_draws_gives_each_a_draw(training_file, tmp_path, no_figures):
+    options = {"posterior": {"members": 1, "draws": 2}, "training__epochs": 1}
+    runs = [
+        bdgcnn.train(toy_config(training_file, tmp_path / f"{seed}", seed=seed, **options))
+        for seed in (1, 2, 3)
+    ]
+    assert bdgcnn.join(runs, output=tmp_path / "joined").config.posterior.draws >= 3

@@ -8,6 +8,8 @@ from sklearn.metrics import roc_auc_score
 from toy import predicted, table, take, toy_config, toy_events, write_tree
 
 import bdgcnn
+from bdgcnn.data.reweighting import Reweighting
+from bdgcnn.data.sample import row_type
 
 
 def test_balancing_leaves_the_probabilities_those_of_the_samples_mix(tmp_path, no_figures):
@@ -69,3 +71,14 @@ def test_channels_that_do_not_overlap_cannot_be_flattened(training_file, tmp_pat
         bdgcnn.train(
             toy_config(training_file, tmp_path / "run", data__observers="label", training__flatten="label")
         )
+
+
+def test_an_observer_with_few_values_is_flattened_too():
+    config = bdgcnn.load_config(toy_config("a", "b", training__flatten="energy"))
+    rows = np.zeros(300, row_type(config))
+    rows["channel"], rows["weight"] = np.arange(300) % 3, 1
+    rows["observers"][:, 0] = np.where(np.arange(300) < 9 + 60 * rows["channel"], 3, 1)
+    weights = Reweighting.fit(config, rows).weights(rows)
+    of_threes = np.bincount(rows["channel"], weights * (rows["observers"][:, 0] == 3))
+    np.testing.assert_allclose(of_threes, of_threes[0])
+    np.testing.assert_allclose(np.bincount(rows["channel"], weights), 100)

@@ -48,6 +48,4 @@ def test_the_choice_is_logged_and_stored_and_patience_ends_the_training(
         )
     spec = bdgcnn.load_config(run.folder / "resolved_config.yaml").training
     assert f"training.epochs {spec.epochs}" in caplog.text
-    assert [record["kept"] for record in run.model.members[0].history] == [True] + [False] * (
-        spec.patience + 1
-    )
+    assert [record["kept"] for record in run.model.members[0].history] == [True] + [False] * spec.patience
