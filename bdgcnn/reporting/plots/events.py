@@ -104,12 +104,10 @@ class Display:
 
     @property
     def sizes(self) -> np.ndarray:
-        """[points]: the areas of the dots. They follow the energy, or its rank if it is a logarithm."""
+        """[points]: the areas of the dots. They follow the energy's rank, since it may be a logarithm."""
         if self.energy is None:
             return np.full(len(self.position), 30.0)
-        if (self.energy > 0).all():
-            return 8 + 140 * self.energy / self.energy.max()
-        return 8 + 70 * ((1 + np.argsort(np.argsort(self.energy))) / len(self.energy)) ** 3
+        return 8 + 100 * ((1 + np.argsort(np.argsort(self.energy))) / len(self.energy)) ** 3
 
 
 def draw_display(
