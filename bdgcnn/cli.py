@@ -228,7 +228,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # NumPy's threads spin too, and its matrices here are too small to gain from them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collecting torch's objects on the way out would take a tenth of a short command.
-    atexit.register(gc.freeze)
+    # Triton, though, complains if its own are left.
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     from bdgcnn.progress import log_to_console
 
     log_to_console()

@@ -57,7 +57,7 @@ def test_the_worked_page_runs_and_finds_the_fractions(tmp_path, monkeypatch, cli
     fit = json.loads(Path("runs/taus/fractions/fractions.json").read_text())
     assert list(fit["channels"])[8] == "unclaimed"
     for fraction, channel in zip(true, fit["channels"].values(), strict=True):
-        assert abs(channel["fraction"] - fraction) < 3 * channel["error"] < 0.4
+        assert abs(channel["fraction"] - fraction) < 3 * channel["error"] < 0.25
     assert (
         abs(fit["nuisances"]["light_yield"]["value"] + 1) < 3 * fit["nuisances"]["light_yield"]["error"] < 1
     )

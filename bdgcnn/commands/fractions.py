@@ -202,7 +202,8 @@ def prepare(
             that no channel claims get the template `unclaimed`.
         without: channels to hold at zero.
         constrain: up to three expressions, such as the total energy, whose bins measure the nuisances.
-        by, edges: an expression, and the edges of its bins. The yields are then fitted in each bin.
+        by: an expression, in whose bins the yields are then fitted.
+        edges: of those bins.
         expected: read no data, and give the errors to expect from this many scored events.
         priors: the mix of those events: "pdg", a mapping, or a file; by default the simulation's.
         draws: how many networks to draw from the posterior; by default the run's number.

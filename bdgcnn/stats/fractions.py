@@ -369,7 +369,7 @@ class FractionFit:
         scaled = replace(
             own, channels=names, nominal=own.nominal * units, ups=own.ups * units, downs=own.downs * units
         )
-        centres = likelihood.centres(best) if self.expected_for is None else np.ones(len(best.expected))
+        centres = likelihood.centres
         return scaled.workspace(
             likelihood.observed, best.yields / units, likelihood.constraints(best, centres), centres
         )

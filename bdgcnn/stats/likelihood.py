@@ -107,6 +107,8 @@ class Likelihood:
         self.templates = templates
         self.observed = observed
         self._noise = noise
+        #: [bins]: of the constraints on the simulation's factors.
+        self.centres = np.ones(len(observed))
         self._model = pyhf.Model(
             {"channels": histograms.model(np.ones(len(observed)))}, poi_name=None, validate=False
         )
@@ -156,7 +158,17 @@ class Likelihood:
         return np.concatenate([better[:count], (better[count:] - NUISANCE_LIMIT).clip(max=NUISANCE_LIMIT)])
 
     def maximum(self, start: Point | None = None) -> Point:
-        """The likeliest parameters, found from the point `start` if there is one."""
+        """The likeliest parameters, found from the point `start` if there is one. It sets `centres`.
+
+        Those are worked out once, at the maximum without them. If they followed the yields, a template of few
+        events that resembles the others would grow without end, since its correction grows with it.
+        """
+        self.centres = np.ones(len(self.observed))
+        uncorrected = self._climb(start)
+        self.centres = self._unbiasing_centres(uncorrected)
+        return self._climb(uncorrected)
+
+    def _climb(self, start: Point | None) -> Point:
         count, nuisances = self.histograms.binning.shape[1], len(self.histograms.nuisances)
         point = (
             self.at(*start[:2])
@@ -165,7 +177,7 @@ class Likelihood:
         )
         for step in range(MOST_STEPS):
             now = np.concatenate(point[:2])
-            better = self._step(point, self.observed, self.centres(point), np.zeros(nuisances))
+            better = self._step(point, self.observed, self.centres, np.zeros(nuisances))
             tolerance = np.concatenate([1e-6 * np.sqrt(1 + point.yields), np.full(nuisances, 1e-4)])
             if (np.abs(better - now) <= tolerance * (100 if nuisances else 1)).all():
                 break
@@ -209,7 +221,7 @@ class Likelihood:
         inverse = np.linalg.pinv(design / sizes) / sizes[:, None]
         return inverse[:, : len(errors)] / errors, inverse[:, len(errors) :]
 
-    def centres(self, point: Point) -> np.ndarray:
+    def _unbiasing_centres(self, point: Point) -> np.ndarray:
         """[bins]: the centres of the constraints on the simulation's factors that leave the yields unbiased.
 
         With centres of 1, the likelihood's gradient at the true `point` does not average to zero. A simulated

@@ -195,7 +195,7 @@ def test_draws_that_share_a_trunk_are_whole_networks_and_pay_for_it_once(run, mo
             CompiledTrunk, "__call__", lambda *given: (passes.append(len(given[2])), run_trunk(*given))[1]
         )
         ((outputs, _),) = model.predict(dataset.sample, chosen)
-    assert passes == [1, 1]
+    assert passes == [2]
     clouds = model.inputs.clouds(outputs.batch)
     for index, member in enumerate(model.members):
         alone = member.network.logits(clouds, member.posterior.draws(member.config.seed, 4))
