@@ -88,7 +88,9 @@ def host_microseconds(folder: Path, file: Path) -> float:
     return 1e6 * (total - sum(in_kernels)) / len(read(file)["event"])
 
 
-def one_sample(config: Path, files: Path, test: Path, folder: Path, settings: list[str]) -> list[str]:
+def one_sample(
+    config: Path, files: Path, test: Path, folder: Path, settings: list[str], skip: str = ""
+) -> list[str]:
     run = folder / "run"
     settings = [f"data.files='{files}'", f"output={run}", "training.epochs=1", "systematics=null", *settings]
     lines: list[Sequence[object]] = [
@@ -99,7 +101,7 @@ def one_sample(config: Path, files: Path, test: Path, folder: Path, settings: li
         ["select", run, test, "--count", 100, "--output", folder / "best.root"],
         ["export", run, test, "--output", folder / "m.onnx"],
     ]
-    cells = [f"{command(*line)[0]:.1f}" for line in lines]
+    cells = ["" if line[0] == skip else f"{command(*line)[0]:.1f}" for line in lines]
     return [*in_new_process(from_python, folder, test), *cells]
 
 
@@ -161,6 +163,7 @@ def main(arguments: argparse.Namespace) -> None:
             test,
             folder / "large",
             ["points.max=null", "channels={lepton: [0, 1], hadron: [2, 3, 4, 5, 6, 7]}", "report=null"],
+            skip="fractions",  # Merged events have no true channel to fit.
         )
         print(f"| 1,500 points | {' | '.join(cells)} |\n")
         few = save(folder / "few.root", {name: column[:100] for name, column in read(own.test).items()})
