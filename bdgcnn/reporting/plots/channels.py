@@ -96,7 +96,7 @@ def conformal_sets(result: Performance, titles: list[str]) -> Figure:
         axes.set(xlabel="True channel", ylabel=label)
         axes.margins(y=0.2)
     coverage.legend(loc="lower left")
-    sizes = range(max(3, np.flatnonzero(result.set_sizes).max() + 1))
+    sizes = range(max(3, int(np.flatnonzero(result.set_sizes).max()) + 1))
     shares.bar_label(shares.bar(sizes, result.set_sizes[sizes], color=BLUE), fmt="{:.1%}", size=10)
     shares.set(xlabel="Channels in the set", ylabel="Share of events", xticks=sizes, ylim=(0, 1.08))
     return figure
