@@ -93,7 +93,7 @@ def test_the_spread_of_auc_over_draws_equals_scikit_learn():
 def test_reliability_equals_scikit_learn():
     _, predictions, channels = calibrated(3000, 1)
     probability = predictions.mean[:, 2]
-    observed, stated = calibration_curve(channels == 2, probability, n_bins=15)
+    observed, stated = calibration_curve(channels == 2, probability, n_bins=15, strategy="uniform")
     result = reliability(probability, channels == 2, np.ones(3000))
     np.testing.assert_allclose([result.observed, result.stated], [observed, stated], atol=1e-6)
     shares = np.histogram(probability, 15, (0, 1))[0] / 3000
