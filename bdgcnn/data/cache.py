@@ -20,6 +20,7 @@ from bdgcnn.data.sample import Sample, Tally, row_type
 from bdgcnn.data.shifts import drawn_from_priors
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.hashing import source_digest
 from bdgcnn.io.jagged import starts_of
 from bdgcnn.outputs import check_writable, local_path, shared_folder, to_json
 from bdgcnn.progress import log, progress_bar
@@ -124,11 +125,9 @@ def _key(stream: EventStream) -> str:
     files = [
         (str(file.source), file.source.as_group(), file.identity, file.last_touched) for file in stream.files
     ]
-    digest = hashlib.sha256(json.dumps([definition, files]).encode())
     # The whole package, so that moving a function to another file cannot take it out of the key.
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:KEY_LENGTH]
+    code = source_digest(Path(__file__).parents[1])
+    return hashlib.sha256(json.dumps([definition, files, code]).encode()).hexdigest()[:KEY_LENGTH]
 
 
 def _preprocess(stream: EventStream, stage: Path, abandoned: threading.Event, index: int) -> Tally:

@@ -96,7 +96,8 @@ class Optimiser:
     def restore(self, state: dict[str, Any]) -> None:
         """Take up the running averages of an earlier `state`."""
         self.momentum.copy_(state["momentum"])
-        self.adam.load_state_dict(state["adam"])
+        # Adam's settings stay this job's, since one of them says whether a GPU can capture the step.
+        self.adam.load_state_dict(state["adam"] | {"param_groups": self.adam.state_dict()["param_groups"]})
 
     @torch.no_grad()
     def step(self, rate: float | Tensor) -> None:

@@ -97,7 +97,8 @@ def check_systematics(config: Config, sources: Sequence[Source] = ()) -> None:
         ).check()
     for shift in config.systematics.values():
         for _, groups in shift.files or ():
-            EventStream(find_sources(groups or (), config.data), config, labelled=True).check()
+            if groups:
+                EventStream(find_sources(groups, config.data), config, labelled=True).check()
 
 
 def starting_members(config: Config, device: torch.device, earlier: Run | None) -> dict[int, Member]:

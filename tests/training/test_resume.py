@@ -14,6 +14,7 @@ from toy import snapshot, toy_config, toy_events, write_config, write_tree
 import bdgcnn
 from bdgcnn.locking import locked_folder
 from bdgcnn.training import loop
+from bdgcnn.training.optimiser import Optimiser
 from bdgcnn.training.problem import Classification
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -292,3 +293,30 @@ def test_tensorboard_shows_each_epoch_once_across_a_restart(training_file, tmp_p
     )
     assert [event.step for event in shown] == [1, 2, 3]
     assert [event.value for event in shown] == pytest.approx([record["validation_nll"] for record in history])
+
+
+def test_a_checkpoint_from_another_device_leaves_the_optimisers_settings_alone(run):
+    """A GPU's optimiser must be capturable and a CPU's must not, whichever wrote the checkpoint."""
+    posterior = run.model.members[0].posterior
+    optimiser = Optimiser(posterior.start_fitting(), posterior.layout)
+    state = optimiser.state()
+    moments = {"step": torch.tensor(7.0), "exp_avg": torch.ones_like(optimiser.output)}
+    state["adam"]["state"] = {0: moments | {"exp_avg_sq": torch.ones_like(optimiser.output)}}
+    for group in state["adam"]["param_groups"]:
+        group["capturable"] = True
+    optimiser.restore(state)
+    assert [group["capturable"] for group in optimiser.adam.param_groups] == [False]
+    assert optimiser.adam.state[optimiser.output]["step"] == 7
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("first", "then"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_training_goes_on_on_another_device(training_file, tmp_path, monkeypatch, first, then):
+    config = toy_config(training_file, tmp_path / "run", **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr("bdgcnn.training.journal._log", lambda *_: kill())
+        bdgcnn.train(config, settings=f"training.device={first}")
+    assert (tmp_path / "run" / "checkpoint.pt").exists()
+    resumed = bdgcnn.train(config, settings=f"training.device={then}")
+    assert [record["epoch"] for record in resumed.history] == [1, 2, 3]
+    assert resumed.model.members[0].trained_on["device"].startswith(then)
