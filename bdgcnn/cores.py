@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -111,7 +111,7 @@ def one_ahead(items: Iterator[Task]) -> Iterator[Task]:
             yield item
 
 
-def in_order(work: Callable[[Task], Result], tasks: Iterator[Task]) -> Iterator[Result]:
+def in_order(work: Callable[[Task], Result], tasks: Iterator[Task]) -> Generator[Result]:
     """The result of `work` for each of the `tasks`. A few are made ahead, in up to half of the cores."""
     workers = min(granted_cores() // 2, MOST_WORKERS)
     if workers < 2:

@@ -1,6 +1,5 @@
 """Hashes of arrays, the same on every machine. Stored runs depend on these never changing."""
 
-import functools
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 
-@functools.cache
 def source_digest(folder: Path) -> str:
     """A hash of all the Python files in and below `folder`, for caches of what that code makes."""
     digest = hashlib.sha256()

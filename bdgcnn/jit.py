@@ -24,10 +24,13 @@ from bdgcnn.hashing import source_digest
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
+_source_digest = functools.cache(source_digest)
+
+
 @functools.cache
 def _processor() -> str:
-    features = llvmlite.binding.get_host_cpu_features().flatten()
-    return f"{llvmlite.binding.get_host_cpu_name()} {features} {numba.config.CPU_NAME} {numba.config.CPU_FEATURES}"
+    host = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features().flatten()
+    return str([*host, numba.config.CPU_NAME, numba.config.CPU_FEATURES])
 
 
 def _kind_of(value: Any) -> Any:
@@ -64,7 +67,7 @@ class Kernel:
         levels_below_subpackage = max(0, function.__module__.count(".") - 2)
         subpackage = Path(inspect.getfile(function)).parents[levels_below_subpackage]
         signature = [numba.typeof(argument) for argument in arguments]
-        facts = [source_digest(subpackage), _OPTIONS, numba.__version__, _processor(), signature]
+        facts = [_source_digest(subpackage), _OPTIONS, numba.__version__, _processor(), signature]
         renamed = types.FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
         )

@@ -1,4 +1,7 @@
+import json
+import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -101,3 +104,18 @@ def refusal(cli):
         return message
 
     return call
+
+
+@pytest.fixture
+def in_root(tmp_path):
+    """Runs Python code that has ROOT, in the test's folder. Returns the JSON on its last line."""
+    if not (python := os.environ.get("ROOT_PYTHON")):
+        pytest.skip("set ROOT_PYTHON to a Python that can import ROOT")
+
+    def run(code, *arguments):
+        command = [python, "-c", f"import json, sys, ROOT\n{code}", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return run

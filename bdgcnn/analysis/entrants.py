@@ -17,7 +17,9 @@ from bdgcnn.reporting.comparison import Standing
 from bdgcnn.stats.predictions import entropy
 
 _PLACE = np.dtype([("source", np.int32), ("entry", np.int64), ("slot", np.int32)])
-_TRUTH = np.dtype([("channel", np.int32), ("weight", np.float64), ("event_hash", np.uint64)])
+_TRUTH = np.dtype(
+    [("channel", np.int32), ("weight", np.float64), ("weight_factor", np.float64), ("split_hash", np.uint64)]
+)
 
 
 def _fields(rows: np.ndarray, kind: np.dtype) -> np.ndarray:
@@ -26,10 +28,18 @@ def _fields(rows: np.ndarray, kind: np.dtype) -> np.ndarray:
 
 @dataclass(frozen=True)
 class CommonEvents:
-    """The rows that all the runs score and none was fitted on: their sorted `places`, and `event_hashes`."""
+    """The rows that all the runs score and none was fitted on.
+
+    It has their sorted `places`, their `event_hashes`, and the `weights` that every run gives them.
+    """
 
     places: np.ndarray
     event_hashes: np.ndarray
+    weights: np.ndarray
+
+    def weights_of(self, rows: np.ndarray) -> np.ndarray:
+        """The event weights of `rows`, which it must hold."""
+        return self.weights[np.searchsorted(self.places, _fields(rows, _PLACE))]
 
     def holds(self, rows: np.ndarray) -> np.ndarray:
         """Whether each of `rows` is one of them."""
@@ -64,6 +74,7 @@ class Entrant:
         seconds = 0.0
         for events in self.stream.read("comparing", findings):
             chosen = events.chosen[common.holds(events.sample.rows[events.chosen])]
+            events.sample.rows["weight"][chosen] = common.weights_of(events.sample.rows[chosen])
             started = time.perf_counter()
             batches = list(scorer.score(events.sample, chosen))
             seconds += time.perf_counter() - started
@@ -92,8 +103,13 @@ def common_events(entrants: Sequence[Entrant]) -> CommonEvents:
     chosen = [entrant.chosen_rows() for entrant in entrants]
     common = reduce(np.intersect1d, [places for places, _ in chosen])
     truths = [truth[np.isin(places, common)] for places, truth in chosen]
-    for entrant, truth in zip(entrants, truths, strict=True):
-        if not all(np.array_equal(truth[key], truths[0][key]) for key in ("channel", "weight")):
+    # A run that has seen a sample holds out only a part of it, which then stands for the whole in every run.
+    factors = np.max([truth["weight_factor"] for truth in truths], axis=0)
+    weights = [truth["weight"] * (factors / truth["weight_factor"]) for truth in truths]
+    for entrant, truth, own in zip(entrants, truths, weights, strict=True):
+        if not (
+            np.array_equal(truth["channel"], truths[0]["channel"]) and np.allclose(own, weights[0], 1e-12, 0)
+        ):
             raise InputError(
                 f"{entrant.scorer.name} and {entrants[0].scorer.name} give these events "
                 "different labels or weights. Choose for all with --set data.label=... or --set "
@@ -101,7 +117,7 @@ def common_events(entrants: Sequence[Entrant]) -> CommonEvents:
             )
     if not truths[0]["weight"].sum() > 0:
         raise InputError("No event is left that all the runs score and none was fitted on. Give --files.")
-    return CommonEvents(common, truths[0]["event_hash"])
+    return CommonEvents(common, truths[0]["split_hash"], weights[0])
 
 
 def _information(run: Run) -> dict[str, Any]:

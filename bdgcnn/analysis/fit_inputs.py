@@ -83,7 +83,7 @@ class FitInputs:
             return run.stream(
                 sources, config, first_split=first_split, needs_dropped_rows=needs_dropped_rows, **options
             )
-        if needs_dropped_rows and not run.provenance.knows_dropped_rows:
+        if needs_dropped_rows and not all(sample.has_dropped_rows for sample in run.provenance.seen):
             raise InputError(
                 f"{run.folder} did not record the events that it dropped. Give the ntuples' inputs."
             )

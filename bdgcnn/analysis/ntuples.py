@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from bdgcnn.data.shifts import Shifts
 from bdgcnn.data.splits import TRAIN
 from bdgcnn.data.streams import CheckedFile, Events, EventStream
 from bdgcnn.errors import InputError, JobError
+from bdgcnn.io.arrays import is_array
 from bdgcnn.io.finding import given_sources
 from bdgcnn.io.fit_tree import FIT_TREE, knots_of
 from bdgcnn.io.ntuple import (
@@ -39,13 +41,24 @@ from bdgcnn.model.scoring import Scorer
 from bdgcnn.outputs import atomic_file, check_free, check_not_read, check_writable, plain_json
 from bdgcnn.progress import log
 
-DATA_KEYS_OF_A_RECIPE = {"cut", "objects", "event_id", "label", "observers", "weight", "friends"}
+DATA_KEYS_OF_A_RECIPE = {
+    "cut",
+    "objects",
+    "event_id",
+    "label",
+    "observers",
+    "weight",
+    "friends",
+    "arithmetic",
+}
 
 Pairs = Sequence[tuple[Source, Path]]
 
 
 def pair_up(files: Files, folder: Path, data: DataSection | None = None) -> Pairs:
     """Each input among `files`, as `data` reads them, with the path of its ntuple in `folder`."""
+    if is_array(files):
+        raise InputError("predict writes an ntuple for each file. For an array, call run.predict(events).")
     named = given_sources(files)
     # When a job that writes beside its inputs starts again, *.root matches what it has finished.
     ntuples = [own.location for own in named if own.location.endswith((SUFFIX, PARQUET_SUFFIX))]
@@ -123,8 +136,8 @@ class FittedShare:
         if are_scored:
             return f"{facts} and have status bit 16. They look better separated than any data can be."
         return (
-            f"{facts}. They have status bit 16 and are not scored, so divide the weights of the others by "
-            f"{1 - self.weight_share:.4f}. To have every event scored fairly, train with training.folds: 5. "
+            f"{facts}. They have status bit 16 and are not scored, so multiply every weight by "
+            "bdgcnn_weight_factor. To have every event scored fairly, train with training.folds: 5. "
             "--score-fitted scores them as they are."
         )
 
@@ -155,7 +168,8 @@ class NtupleMaker:
 
     def _trees(self, events: Events) -> dict[str, Columns]:
         chunk = ScoredChunk(self.scorer, events)
-        for_fit = chunk.fit_rows(knots_of(self._systematics)).columns(events.sample.rows, events.splits)
+        fit_rows = chunk.fit_rows(knots_of(self._systematics))
+        for_fit = fit_rows.columns(events.sample.rows, events.splits, events.recognised.samples)
         return {TREE: ntuple_columns(chunk, self.save_draws, self.systematics), FIT_TREE: for_fit}
 
     def recipe(self, file: CheckedFile) -> dict[str, Any]:
@@ -190,10 +204,11 @@ class NtupleMaker:
         fitted = FittedShare()
         file = file if file.is_blank else stream.files[0]
         findings = stream.new_findings(uses_weights=False)
-        with atomic_file(target, overwrite) as handle:
-            writer = (ParquetWriter if file.source.is_parquet else NtupleWriter)(
-                handle, self._trees(file.example)
-            )
+        make_writer = ParquetWriter if file.source.is_parquet else NtupleWriter
+        with (
+            atomic_file(target, overwrite) as handle,
+            closing(make_writer(handle, self._trees(file.example))) as writer,
+        ):
             for events in stream.read(file.source.path.name, findings):
                 writer.add(self._trees(events))
                 fitted.add(events)

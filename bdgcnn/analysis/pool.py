@@ -24,9 +24,18 @@ def _joined(parts: Sequence[Table]) -> Table:
 def _copies(chunk: Chunk) -> Table:
     """The branches that are copied from the input, with one value for each row."""
     return {
-        name: flat(column) if isinstance(column, ak.Array) else np.repeat(column, chunk.rows_per_entry)
+        name: _without_nulls(column)
+        if column.ndim > 1
+        else np.repeat(_without_nulls(column), chunk.rows_per_entry)
         for name, column in chunk.copies.items()
     }
+
+
+def _without_nulls(column: np.ndarray | ak.Array) -> np.ndarray:
+    """A ROOT file cannot hold a null, so a column with one becomes floats with NaN."""
+    if isinstance(column, np.ndarray):
+        return column
+    return flat(ak.fill_none(column, np.nan) if ak.any(ak.is_none(column, axis=-1)) else column)
 
 
 def check_same_copies(stream: EventStream) -> None:

@@ -14,7 +14,7 @@ from bdgcnn.config.channels import UNCLAIMED, UNCLAIMED_NAME
 from bdgcnn.config.shifts import ShiftSection
 from bdgcnn.data.repeats import Repeats
 from bdgcnn.data.shifts import Shifts
-from bdgcnn.data.splits import CHANCE_OVERLAP, among
+from bdgcnn.data.splits import FEWEST_POINTS_OF_A_UNIQUE_CLOUD, among
 from bdgcnn.data.streams import Events, EventStream, Findings
 from bdgcnn.errors import InputError, suggestion
 from bdgcnn.io.fit_tree import FitRows, Knot, Seen, knots_of
@@ -26,6 +26,8 @@ from bdgcnn.stats.templates import Counts, Placed, Simulation
 
 # A shift's weights that add up to more than this times the nominal ones are probably bare factors.
 LARGEST_WEIGHT_RATIO = 3
+# A smaller share of the data in the templates hardly changes the errors.
+LARGEST_QUIET_OVERLAP = 0.01
 
 
 def with_unclaimed(channels: np.ndarray, channel_count: int) -> np.ndarray:
@@ -164,7 +166,9 @@ class ScoredSimulation:
         for events, fit in simulated.scored(scorer, knots_of(systematics), "simulation"):
             rows = events.sample.rows
             own = with_unclaimed(rows["channel"], claimed)
-            fates += fates_of(own, rows["weight"], events.sample.is_scored, claimed + has_unclaimed)
+            # Efficiencies are from all the rows, so the held-out ones must not stand for the others here.
+            weights = rows["weight"] / (events.restoring if simulated.stream.restores_weights else 1)
+            fates += fates_of(own, weights, events.sample.is_scored, claimed + has_unclaimed)
             kept = events.held_out & np.isfinite(rows["weight"])
             rows_of_chunks.append((own[kept], rows["content_hash"][kept]))
             for knot, seen in fit.everything:
@@ -247,10 +251,13 @@ def score_data(
     height = len(simulated.fit.nominal.cells)
     counts = Counts(*np.zeros((2, height, regions.grid.size)))
     hashes = np.unique(simulated.content_hashes[simulated.fit.nominal.cells[0] >= 0])
-    shared = 0
+    shared = surely_shared = 0
     for events, fit in data.scored(scorer, (), "data"):
         rows = events.sample.rows[events.chosen]
-        shared += int(among(hashes, rows["content_hash"]).sum())
+        is_shared = among(hashes, rows["content_hash"])
+        shared += int(is_shared.sum())
+        # A tiny cloud is in any two samples.
+        surely_shared += int((is_shared & (rows["size"] >= FEWEST_POINTS_OF_A_UNIQUE_CLOUD)).sum())
         cells = regions.refine(
             fit.nominal.cells[:height, events.chosen], fit.nominal.observers[events.chosen]
         )
@@ -261,7 +268,7 @@ def score_data(
             f"{learned:,} events of the data are left out, since the run was fitted on them. A run with "
             "training.folds would leave out none."
         )
-    if shared > CHANCE_OVERLAP * data.findings.chosen:
+    if surely_shared > LARGEST_QUIET_OVERLAP * data.findings.chosen:
         warnings.append(
             f"{shared:,} events are both in the data and in the templates. The errors and the goodness of "
             "fit take the two for independent, so this fit is no test of anything."

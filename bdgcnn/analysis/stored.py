@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bdgcnn.config.channels import UNCLAIMED, UNCLAIMED_NAME
-from bdgcnn.data.event_weights import WeightCheck
+from bdgcnn.data.event_weights import WeightCheck, is_normalised
+from bdgcnn.data.recogniser import NEW
 from bdgcnn.data.sample import Sample, Tally, row_type
 from bdgcnn.data.shifts import Shifts, weights_of
-from bdgcnn.data.splits import TRAIN
+from bdgcnn.data.splits import TRAIN, VALIDATION
 from bdgcnn.data.streams import Findings
 from bdgcnn.errors import InputError
 from bdgcnn.io.fit_tree import ROW_FIELDS, FitRows, knots_of, read_fit_tree
@@ -25,9 +27,13 @@ from bdgcnn.outputs import plain_json
 
 @dataclass(frozen=True)
 class StoredEvents:
-    """Some rows of an ntuple, with scores in `fit`. `sample`, `held_out` and `chosen` are as in `Events`."""
+    """Some rows of an ntuple, with their scores in `fit`.
+
+    `sample`, `restoring`, `held_out` and `chosen` are as in `Events`.
+    """
 
     sample: Sample
+    restoring: np.ndarray
     held_out: np.ndarray
     chosen: np.ndarray
     fit: FitRows
@@ -35,11 +41,10 @@ class StoredEvents:
 
 @dataclass(frozen=True)
 class StoredFile:
-    """One ntuple: its `source`, its `metadata`, and the `channel` of all its events if they share one."""
+    """One ntuple: its `metadata`, and its `source`, with any channel and normalisation of its input."""
 
     source: Source
     metadata: dict[str, Any]
-    channel: str | None
 
     @property
     def weight(self) -> str | None:
@@ -50,6 +55,15 @@ class StoredFile:
     def lacking(self) -> list[str]:
         """The label, observers and other weights that its input could not give."""
         return self.metadata["lacking"]
+
+
+def _as_listed(source: Source, metadata: dict[str, Any], run: Run, is_alone: bool) -> Source:
+    """The ntuple `source` with the channel and the normalisation that the run knows its input by."""
+    uuid = metadata["source_identity"].split()[0]
+    is_labelled = run.config.data.label and run.config.data.label not in metadata.get("lacking", ())
+    if uuid not in run.provenance.uuids and is_labelled and not run.config.data.files[0].cross_section:
+        return source
+    return run.as_known(source, uuid, is_alone)
 
 
 class StoredStream:
@@ -69,21 +83,22 @@ class StoredStream:
         first_split: int,
         shifts: Shifts,
     ) -> None:
-        self.sources = sources
+        self._provenance = run.provenance
         self.locations = [source.location for source in sources]
         self.config = scorer.config
         self._labelled = labelled
         self._first_split = first_split
         self._shifts = {name: shift for name, shift in shifts.items() if not shift.files}
-        channels = {file.uuid: file.channel for file in run.provenance.files}
         self.files = []
         for source in sources:
             metadata = read_metadata(source.location)
-            file = StoredFile(
-                source, metadata, source.channel or channels.get(metadata["source_identity"].split()[0])
-            )
-            self._check(file, scorer)
-            self.files.append(file)
+            is_listed = source.channel or source.cross_section
+            if labelled and not is_listed:
+                source = _as_listed(source, metadata, run, is_alone=len(sources) == 1)
+            self.files.append(StoredFile(source, metadata))
+            self._check(self.files[-1], scorer)
+        self.sources = [file.source for file in self.files]
+        self.restores_weights = labelled and is_normalised(self.config, self.sources)
 
     def _check(self, file: StoredFile, scorer: Scorer) -> None:
         stored, data = file.metadata, self.config.data
@@ -118,9 +133,11 @@ class StoredStream:
             raise InputError(
                 f"{file.source} lacks the observer {absent[0]!r}. Add it to data.observers. {again}"
             )
-        label = None if file.channel else data.label
+        label = None if file.source.channel else data.label
         needed = [label, *(text for shift in self._shifts.values() for text in weights_of(shift))]
-        is_whole = (label or file.channel) and file.weight == data.weight and not {*needed} & {*file.lacking}
+        is_whole = (
+            (label or file.source.channel) and file.weight == data.weight and not {*needed} & {*file.lacking}
+        )
         if self._labelled and not is_whole:
             raise InputError(
                 f"{file.source} is of a file that lacks the label or a weight, so it is no simulation."
@@ -141,23 +158,37 @@ class StoredStream:
                 for name in (*ROW_FIELDS, "weight"):
                     rows[name] = columns[name]
                 rows["source"] = index
-                if self._labelled and file.channel:
-                    rows["channel"] = list(self.config.channels).index(file.channel)
+                if self._labelled and file.source.channel:
+                    rows["channel"] = list(self.config.channels).index(file.source.channel)
                 sample = Sample(rows, np.zeros((0, 0)))
                 is_unclaimed = self._labelled & (rows["channel"] == UNCLAIMED)
                 # `predict` leaves out a row of the training split, even if it is in no channel.
                 held_out = (columns["split"] >= self._first_split) | (
                     is_unclaimed & (columns["split"] > TRAIN)
                 )
+                restoring = self._restoring(columns, held_out, is_unclaimed)
+                factors = restoring * file.source.norm if self.restores_weights else 1.0
+                rows["weight"] *= factors
                 chosen = np.flatnonzero(held_out & sample.is_scored)
                 if findings:
-                    findings.tally.add(Tally.of(rows["status"], np.zeros(0)))
+                    findings.tally.add(Tally.of(rows, list(self.config.channels) if self._labelled else ()))
                     findings.tally.unclaimed += Counter(
                         {UNCLAIMED_NAME: int((is_unclaimed & sample.is_scored).sum())}
                     )
                     findings.add(sample, chosen)
                     findings.left_out += int(sample.is_scored.sum()) - len(chosen)
-                yield StoredEvents(sample, held_out, chosen, fit)
+                yield StoredEvents(sample, restoring, held_out, chosen, fit.with_weights_times(factors))
+
+    def _restoring(
+        self, columns: dict[str, np.ndarray], held_out: np.ndarray, is_unclaimed: np.ndarray
+    ) -> np.ndarray:
+        samples = columns.get("seen_in", np.full(len(held_out), NEW))  # format 3 did not store it
+        factors = partial(
+            self._provenance.weight_factors, samples, out_of_fold=self.config.training.folds > 1
+        )
+        return np.where(
+            held_out, np.where(is_unclaimed, factors(VALIDATION), factors(self._first_split)), 1.0
+        )
 
     def shares_kept_by_cut(self, other_cut: str | None) -> np.ndarray:
         """As `EventStream` has it. An ntuple cannot tell for an `other_cut` than its own."""

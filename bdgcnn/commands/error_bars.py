@@ -103,7 +103,7 @@ class ErrorBarsPlan:
 
     def _part(self, whole: Dataset, index: int) -> Dataset:
         """It has validation events of its own too, since they choose the epoch and the temperature."""
-        config, hashes = self.stream.config, whole.sample.rows["event_hash"]
+        config, hashes = self.stream.config, whole.sample.rows["split_hash"]
         is_own = (uniform(hashes, SEED_OF_PARTS) * self.parts).astype(int) == index
         train, validation = whole.train[is_own[whole.train]], whole.validation[is_own[whole.validation]]
         if self.events and self.events < len(train):

@@ -9,8 +9,7 @@ import numpy as np
 
 from bdgcnn.config import Config, with_settings
 from bdgcnn.config.schema import SplitSection
-from bdgcnn.data.provenance import SeenEvents
-from bdgcnn.data.splits import CHANCE_OVERLAP, TEST
+from bdgcnn.data.splits import TEST
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
 from bdgcnn.io.sources import Files, Source
@@ -19,10 +18,13 @@ from bdgcnn.outputs import OutputFolder, output_path
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.finishing import checked_run_folder, finish_run, holding
 from bdgcnn.training.joining import own_dataset, own_events
+from bdgcnn.training.splitting import Origin
 
 SPLIT = SplitSection(validation=0.2, calibration=0.6, test=0.2)
 # A channel that a cut removes keeps this share, since `--priors` divides by it.
 LEAST_SHARE_KEPT = 1e-6
+# A few of the run's own events in a file are left out. More are taken for a mistake.
+LARGEST_SHARE_OF_COPIES = 0.01
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,20 @@ class RecalibrationPlan:
     """The networks of `earlier`, calibrated on the events of `stream`.
 
     Attributes:
-        seen: the events that the networks met before those; None if `stream` is what they were trained on.
+        origin: what the networks met before those events; None if `stream` is what they were trained on.
         folder: where the new run goes.
     """
 
     earlier: Run
     stream: EventStream
-    seen: SeenEvents | None
+    origin: Origin | None
     folder: OutputFolder
 
     def run(self) -> Run:
         """Calibrate, and write the new run."""
         with holding(self.folder):
-            if self.seen:
-                dataset = Dataset.for_recalibration(self.stream, self.seen)
+            if self.origin:
+                dataset = Dataset.for_recalibration(self.stream, self.origin)
                 model = dataclasses.replace(self.earlier.model, class_priors=self._mix_after_cut())
                 earlier = dataclasses.replace(self.earlier, model=model)
             else:
@@ -99,12 +101,12 @@ def prepare(
     if own and run.provenance.has_training_events:
         return RecalibrationPlan(run, own_events([run], config, "recalibrate", own), None, folder)
     if own:
-        seen = run.provenance.seen.only_inherited
+        origin = Origin.as_recorded(run.provenance)
     else:
-        seen = run.provenance.seen
+        origin = Origin(run.provenance_with_ids.seen, trains=False)
         _check_are_new(run, sources, config)
     stream = EventStream.of_config(config.with_data(split=SPLIT), own or sources)
-    return RecalibrationPlan(run, stream, seen, folder)
+    return RecalibrationPlan(run, stream, origin, folder)
 
 
 def _as_own_files(run: Run, sources: Sequence[Source], config: Config) -> list[Source]:
@@ -127,8 +129,12 @@ def _check_are_new(run: Run, sources: Sequence[Source], config: Config) -> None:
         stream = run.stream(
             [source], config, labelled=True, first_split=TEST, needs_dropped_rows=False, out_of_fold=False
         )
-        findings = stream.survey()
-        if findings.left_out > CHANCE_OVERLAP * (findings.left_out + findings.chosen):
+        usable = copies = 0
+        for events in stream.read("checking"):
+            is_usable = events.sample.is_usable
+            usable += is_usable.sum()
+            copies += (is_usable & events.recognised.is_copy & ~events.held_out).sum()
+        if copies > LARGEST_SHARE_OF_COPIES * usable:
             raise InputError(
                 f"{source} holds events that {run.folder} was fitted on. Give only new files; or none, to "
                 "use the run's own splits again."

@@ -28,6 +28,6 @@ def prepare(
     """
     if events is None:
         return TrainingPlan(load_config(config, settings), overwrite, files_named(config)).check()
-    source = Source.in_memory(events).hashed
+    source = Source.in_memory(events)
     loaded = load_config(config, [*as_list(settings), f"data.files={IN_MEMORY}", "data.friends=null"])
     return TrainingPlan(loaded, overwrite, files_named(config), [source]).check()

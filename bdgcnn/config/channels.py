@@ -35,6 +35,8 @@ class Channels:
     def positions(self, labels: np.ndarray) -> np.ndarray:
         """The position of the channel that claims each of the `labels[events]`, or UNCLAIMED."""
         positions = np.full(len(labels), UNCLAIMED, np.int32)
+        if labels.dtype.kind == "f" and np.isnan(labels).all():
+            return positions  # a column of nulls has no type that could be wrong
         for position, values in enumerate(self.label_values):
             if labels.dtype.kind == "U":
                 values = tuple(map(str, values))

@@ -1,10 +1,11 @@
 """The config's sections for pair features, regression targets and discriminants."""
 
+import math
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from bdgcnn.config.fields import ChannelName, Formula, OneOrMore, Positive, Section, Several
+from bdgcnn.config.fields import ChannelName, Formula, Number, OneOrMore, Positive, Section, Several
 from bdgcnn.expressions import quote
 from bdgcnn.expressions.pairs import ends_of
 
@@ -48,6 +49,10 @@ class PairsSection(Section):
         return (*(KINEMATIC_PAIRS if self.energy else ()), *self.features)
 
 
+def _listed_unless_none(given: Any) -> Any:
+    return given if given is None or isinstance(given, list | tuple) else (given,)
+
+
 class TargetSection(Section):
     """An item of `targets`: a number that is regressed for each event."""
 
@@ -55,6 +60,20 @@ class TargetSection(Section):
     ratio_to: Formula | None = None
     channels: Several[ChannelName] = ()
     weight: Positive = 0.3
+    periodic: Annotated[StrictBool | Positive, Field(union_mode="left_to_right")] = False
+    logarithmic: bool | None = None
+    missing: Annotated[tuple[Number, ...] | None, BeforeValidator(_listed_unless_none)] = None
+
+    @model_validator(mode="after")
+    def _angles_are_plain(self) -> Self:
+        if self.periodic and (self.ratio_to or self.logarithmic):
+            raise ValueError("periodic goes with neither ratio_to nor logarithmic.")
+        return self
+
+    @property
+    def period(self) -> float | None:
+        """After how much a periodic target repeats: `periodic`, or 2π if that is just true."""
+        return 2 * math.pi if self.periodic is True else float(self.periodic) or None
 
 
 def _value_alone(given: Any) -> Any:

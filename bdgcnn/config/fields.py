@@ -157,16 +157,40 @@ Friends = Several[Annotated[FriendSection, BeforeValidator(_as_friend)]]
 
 
 class FileGroup(Section):
-    """One item of `data.files`: paths, globs or URLs, and any channel, tree or friends of their own."""
+    """One item of `data.files`: paths, globs or URLs, and what is peculiar to those files."""
 
     files: OneOrMore[Location]
     channel: ChannelName | None = None
     tree: str | None = None
     friends: Friends = ()
+    cross_section: Positive | None = None
+    sum_of_weights: Annotated[Positive | StrictStr | None, Field(union_mode="left_to_right")] = None
+
+    @model_validator(mode="after")
+    def _has_a_whole_normalisation(self) -> Self:
+        if (self.cross_section is None) != (self.sum_of_weights is None):
+            raise ValueError(
+                "cross_section and sum_of_weights go together. The second is the sum of the generator's "
+                "weights before any skim: a number, or a tree and its branch, such as Runs/genEventSumw."
+            )
+        if isinstance(self.sum_of_weights, str) and not all(self.sum_of_weights.rpartition("/")):
+            raise ValueError(
+                "sum_of_weights must be a number above 0, or a tree and its branch: Runs/genEventSumw."
+            )
+        return self
 
 
 def _as_group(given: Any) -> Any:
     return given if isinstance(given, dict | FileGroup) else {"files": given}
 
 
-FileGroups = OneOrMore[Annotated[FileGroup, BeforeValidator(_as_group)]]
+def _all_or_none_are_normalised(groups: tuple[FileGroup, ...]) -> tuple[FileGroup, ...]:
+    lacking = [group.files[0] for group in groups if group.cross_section is None]
+    if 0 < len(lacking) < len(groups):
+        raise ValueError(f"some files have a cross_section, and {lacking[0]} has none. Give every group one.")
+    return groups
+
+
+FileGroups = Annotated[
+    OneOrMore[Annotated[FileGroup, BeforeValidator(_as_group)]], AfterValidator(_all_or_none_are_normalised)
+]

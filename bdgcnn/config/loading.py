@@ -78,7 +78,14 @@ def with_settings(config: Config, settings: Sequence[str]) -> Config:
                 f"--set {key}: this is fixed by the training. Keys such as data.cut and conformal.score can "
                 "be set."
             )
-    return load_config(config, settings)
+    changed = load_config(config, settings)
+    if config.data.has_cut(changed.data.cut):
+        if config.data.arithmetic not in (None, changed.data.arithmetic):
+            raise InputError("--set data.arithmetic: it is fixed for the run's own cut. Train again.")
+        return changed
+    # NumPy's was chosen for the run's own cut, and this one may be pasted from ROOT.
+    is_chosen = any(setting.strip().startswith("data.arithmetic") for setting in as_list(settings))
+    return changed if is_chosen or changed.data.arithmetic == "root" else changed.with_data(arithmetic=None)
 
 
 def with_stress_of(config: Config, path: str | Path | None) -> Config:

@@ -78,6 +78,8 @@ class DataSection(Section):
     observers: Several[Formula] = ()
     split: SplitSection = SplitSection()
     cache: Location | None = None
+    arithmetic: Literal["root", "numpy"] | None = None
+    as_in_format_3: bool = False
 
     def has_cut(self, cut: str | None) -> bool:
         """Whether the expression `cut` is this section's cut, however it is spaced or spelt."""
@@ -382,6 +384,21 @@ class Config(Section):
     def references(self) -> list[str]:
         """For each target, the expression that it is regressed as a ratio to."""
         return [target.ratio_to or "1" for target in self.targets.values()]
+
+    @property
+    def periodic_targets(self) -> list[int]:
+        """The positions of the periodic ones among the targets."""
+        return [at for at, target in enumerate(self.targets.values()) if target.periodic]
+
+    @property
+    def target_outputs(self) -> int:
+        """How many outputs follow the logits: the targets' means, their widths, and the angles' cosines."""
+        return 2 * len(self.targets) + len(self.periodic_targets)
+
+    @property
+    def needs_references(self) -> bool:
+        """Whether a row needs every `ratio_to` to be scored. Otherwise it lacks just that target."""
+        return self.data.as_in_format_3 or (not self.classifies and len(self.targets) == 1)
 
     @property
     def event_inputs(self) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from bdgcnn.config import Config
 from bdgcnn.cores import granted_cores
+from bdgcnn.data.fingerprints import FINGERPRINT, fingerprints_of
 from bdgcnn.data.sample import Sample, Tally, row_type
 from bdgcnn.data.shifts import drawn_from_priors
 from bdgcnn.data.streams import EventStream
@@ -31,7 +32,6 @@ UNUSED_DAYS = 30
 # How many times each event is stored under the systematics, each time at other values of them.
 VERSIONS = 4
 ROWS_AT_ONCE = 65_536
-HASHES = np.dtype([("content_hash", np.uint64), ("event_hash", np.uint64)])
 
 
 class Cached(NamedTuple):
@@ -40,7 +40,7 @@ class Cached(NamedTuple):
     Attributes:
         sample: the usable rows, mapped from disk.
         tally: what became of all the rows.
-        dropped: the `HASHES` of the rows that are not usable.
+        dropped: the `FINGERPRINT` of each of the rows that are not usable.
         varied: the same rows under the stream's shifts, `VERSIONS` times; none if it has no shift.
     """
 
@@ -48,11 +48,6 @@ class Cached(NamedTuple):
     tally: Tally
     dropped: np.ndarray
     varied: list[Sample]
-
-
-def hashes_of(rows: np.ndarray) -> np.ndarray:
-    """A compact copy of `rows` with only the two fields of `HASHES`."""
-    return rows[["content_hash", "event_hash"]].astype(HASHES)
 
 
 def cached_sample(stream: EventStream) -> Cached:
@@ -131,7 +126,7 @@ def _key(stream: EventStream) -> str:
 
 
 def _preprocess(stream: EventStream, stage: Path, abandoned: threading.Event, index: int) -> Tally:
-    """Write the rows, points and dropped hashes of one file into a folder in `stage`, to be joined."""
+    """Write the rows, points and dropped rows of one file into a folder in `stage`, to be joined."""
     tally = Tally()
     folder = stage / str(index)
     folder.mkdir()
@@ -143,12 +138,12 @@ def _preprocess(stream: EventStream, stage: Path, abandoned: threading.Event, in
             for version in _versions(stream):
                 sample = chunk.sample
                 if version:
-                    shifts = drawn_from_priors(stream.shifts or {}, sample.rows["event_hash"], version)
+                    shifts = drawn_from_priors(stream.shifts or {}, sample.rows["split_hash"], version)
                     sample = chunk.under(shifts).otherwise(sample)
                 usable = sample.take(chunk.chosen)
                 files[f"rows_{version}"].write(usable.rows.tobytes())
                 files[f"points_{version}"].write(usable.points.tobytes())
-            files["dropped"].write(hashes_of(chunk.sample.rows[~chunk.sample.is_usable]).tobytes())
+            files["dropped"].write(fingerprints_of(chunk.sample.rows[~chunk.sample.is_usable]).tobytes())
             tally.add(chunk.tally)
     return tally
 
@@ -212,7 +207,7 @@ def _open(config: Config, folder: Path, versions: range) -> Cached:
             )
             for at in versions
         )
-        return Cached(sample, Tally.from_dict(stored["tally"]), mapped("dropped", HASHES), varied)
+        return Cached(sample, Tally.from_dict(stored["tally"]), mapped("dropped", FINGERPRINT), varied)
     except (OSError, ValueError) as error:
         raise InputError(
             f"The cache {folder} is damaged ({error}). Delete it, and it is made again."

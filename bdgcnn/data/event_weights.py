@@ -18,6 +18,11 @@ FEW_EVENTS, HEAVY_FACTOR = 30, 100
 _HEAVY = np.dtype([("weight", np.float64), ("source", np.int32), ("entry", np.int64)])
 
 
+def is_normalised(config: Config, sources: Sequence[Source]) -> bool:
+    """Whether the events of `sources` have weights, by the `config` or by their cross-sections."""
+    return bool(config.data.weight) or any(source.cross_section for source in sources)
+
+
 class _Group:
     """The weights of some events, by size: their sum, their geometric mean, and the heaviest."""
 

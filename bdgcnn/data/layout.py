@@ -6,14 +6,27 @@ A row is what gets classified: an entry or, with `data.objects`, each tau of an 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 
 import awkward as ak
 import numpy as np
 
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Value
-from bdgcnn.io.jagged import element, flat, ranges, starts_of
-from bdgcnn.io.trees import Tree, values_per_entry
+from bdgcnn.io.jagged import element, flat, ranges, starts_of, values_per_entry
+from bdgcnn.io.trees import Tree
+
+
+def is_per_tau(tree: Tree, patterns: Sequence[str], name: str) -> bool:
+    """Whether the branch `name` of `tree` has one value for each tau, by the `patterns` of `data.objects`."""
+    recipe = tree.recipe_of(name)
+    if recipe and recipe.kind == "indexed":
+        return is_per_tau(tree, patterns, recipe.parts[1])
+    if recipe and recipe.kind == "formula":
+        matches = any(is_per_tau(tree, patterns, part) for part in recipe.parts)
+    else:
+        matches = any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    return matches and tree.type_of(name).depth == 1
 
 
 @dataclass(frozen=True)
@@ -45,15 +58,13 @@ class Layout:
         whole = [name for name, position in names if position is None] + ([index] if index else [])
         depths = {name: tree.type_of(name).depth for name in whole}
 
-        def is_object(name: str) -> bool:
-            matches = any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-            return matches and tree.type_of(name).depth == 1
-
+        is_object = partial(is_per_tau, tree, patterns)
         objects = [name for name in depths if is_object(name)]
         nested = [name for name, depth in depths.items() if depth == 2]
         if patterns and not objects and not nested:
             # No per-tau branch is used, but one is needed to count the taus.
-            objects = [name for name in tree.leaves if is_object(name)][:1]
+            spellings = [*tree.leaves, *(name.replace(".", "_") for name in tree.leaves)]
+            objects = [name for name in spellings if name in tree and is_object(name)][:1]
             if not objects:
                 raise InputError(
                     f"{tree.source}: no list branch matches data.objects: {', '.join(patterns)}. Name any "
@@ -88,8 +99,8 @@ class Layout:
 
     def load(self, arrays: Mapping[str, ak.Array]) -> np.ndarray:
         """[entries]: how many points each entry of the branches in `arrays` will have in memory."""
-        sizes = values_per_entry(arrays[self.points[0]], 2 if self.nested else 1)
-        return sizes * values_per_entry(arrays[self.objects[0]], 1) if self.shares_points else sizes
+        sizes = values_per_entry(arrays[self.points[0]])
+        return sizes * values_per_entry(arrays[self.objects[0]]) if self.shares_points else sizes
 
 
 class Table:
@@ -130,6 +141,11 @@ class Table:
         """[rows]: each value of `per_entry[entries]`, repeated for the rows of its entry."""
         return np.repeat(per_entry, self.rows_per_entry)
 
+    @property
+    def entries(self) -> np.ndarray:
+        """[rows]: the number of each one's entry."""
+        return self.to_rows(self.first_entry + np.arange(len(self.rows_per_entry)))
+
     def keep_points(self, keep: np.ndarray) -> None:
         """Drop the points for which the mask `keep[points]` is false."""
         kept_so_far = np.concatenate([[0], np.cumsum(keep)])
@@ -159,7 +175,7 @@ class Table:
     def per_entry(self, name: str) -> np.ndarray:
         """[entries]: the event id in the branch `name`. EDM4hep and Delphes store theirs as lists of one."""
         array = self.arrays[name]
-        sizes = values_per_entry(array, array.ndim - 1)
+        sizes = values_per_entry(array)
         if (sizes != 1).any():
             entry = np.argmax(sizes != 1)
             raise InputError(
@@ -177,14 +193,15 @@ class Table:
                 entry = at if axis == 1 else np.searchsorted(np.cumsum(self.rows_per_entry), at, side="right")
                 raise InputError(
                     f"the branches {names[0]!r} and {name!r} must be of one collection, but in entry "
-                    f"{self.first_entry + entry} they have {expected[at]} and {lengths[at]} values. For one "
-                    "value from another list, write name[0]; per-tau branches belong in data.objects."
+                    f"{self.first_entry + entry} they have {expected[at]} and {lengths[at]} values. For "
+                    "values from another list, write name[0] or name[index]; per-tau branches belong in "
+                    "data.objects."
                 )
         return expected
 
     def _group_by_index(self, name: str, points_per_entry: np.ndarray) -> None:
         """Give each point to the tau that the branch `name` says it belongs to."""
-        index = flat(self.arrays[name])
+        index = np.nan_to_num(flat(self.arrays[name]), nan=-1)
         if index.dtype.kind == "u":
             index = np.where(index == np.iinfo(index.dtype).max, -1, index.astype(np.int64))
         entry = np.repeat(np.arange(len(points_per_entry)), points_per_entry)
@@ -196,7 +213,7 @@ class Table:
                 f"{self.layout.objects[0]!r} has {self.rows_per_entry[entry[at]]} values. If that is a "
                 "truth branch which this file leaves empty, take it out of data.label or data.observers."
             )
-        # A negative index, or an unsigned −1, is the usual mark of a point that belongs to no tau.
+        # A negative or null index, or an unsigned −1, is the usual mark of a point that belongs to no tau.
         owned = np.flatnonzero(index >= 0)
         row = starts_of(self.rows_per_entry)[entry[owned]] + index[owned].astype(int)
         self.sizes = np.bincount(row, minlength=self.rows_per_entry.sum())

@@ -1,7 +1,6 @@
 """Preprocessing: the one path from a tree to clouds, for training, prediction and evaluation alike."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +12,19 @@ from bdgcnn.config import Config
 from bdgcnn.config.channels import UNCLAIMED
 from bdgcnn.config.schema import MAX_CLOUD_POINTS
 from bdgcnn.cores import in_order
+from bdgcnn.data.collections import check_line_up
+from bdgcnn.data.copies import Copier, is_plain_branch
+from bdgcnn.data.fingerprints import add_fingerprints
 from bdgcnn.data.layout import Layout, Table
 from bdgcnn.data.ordering import leading_points
+from bdgcnn.data.pasted import Pasted
 from bdgcnn.data.sample import CAPPED, FAILED_CUT, NO_POINTS, NON_FINITE, Sample, Tally, row_type
-from bdgcnn.data.shifts import Shifted, Shifts, branches_of, check_reaches, check_reaches_derived, weights_of
-from bdgcnn.data.splits import assign_folds, hash_groups
+from bdgcnn.data.shifted_entries import BranchGraph
+from bdgcnn.data.shifts import Shifted, Shifter, Shifts, branches_of, needs_taus, weights_of
+from bdgcnn.data.splits import assign_folds
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Scope, Value, needs, parse, truth
 from bdgcnn.expressions.functions import Groups
-from bdgcnn.hashing import hash_columns, hash_ids, text_codes
 from bdgcnn.io.derived import merged_recipes
 from bdgcnn.io.jagged import ranges, starts_of
 from bdgcnn.io.trees import MAX_VALUES_PER_ENTRY, Tree
@@ -30,6 +33,8 @@ POINTS_PER_CHUNK = 131_072
 ENTRIES_PER_CHUNK = 4096
 # A point counts once for each tau that starts with it.
 MAX_POINTS_PER_ENTRY = 10 * MAX_VALUES_PER_ENTRY
+#: The fields of a row that a shift of the inputs can change. The others are its truth and its identity.
+MEASURED = ("start", "size", "status", "observers", "references", "event_features")
 
 
 @dataclass(frozen=True)
@@ -81,13 +86,13 @@ class Reader:
         self.labelled = labelled
         data, points = config.data, config.points
         tree.merged = merged_recipes(points.collections)
+        tree.as_in_format_3 = data.as_in_format_3
         label = None if labelled and tree.source.channel else data.label
         if labelled and config.classifies and not label and not tree.source.channel:
             raise InputError(
                 f"{tree.source} has no label. Set data.label, or list the file in data.files as "
                 "{files: [...], channel: NAME}."
             )
-        of_points = [*points.columns, points.sort_by, points.cut]
         inputs = config.all_inputs
         self._input_names = sorted(self._names(inputs), key=str)
         self._extras = [text for text in (label, *data.observers) if text and self._wanted(text)]
@@ -116,30 +121,52 @@ class Reader:
                 f"{tree.source} lacks a branch of {binned!r}, in whose bins the sets are calibrated. For "
                 "sets without bins, add --set conformal.observer=null --set conformal.edges=null."
             )
+        self._lay_out(shifts or {})
+        self._copier = Copier(tree, self._ids, self._extras, points.define)
+        #: No entries, but every column: making it finds the faults that do not depend on values.
+        self.empty_chunk = self._chunk({name: self._graph.read(name, 0, 0) for name in self.branches}, 0)
+        self.empty_chunk.under(
+            [Shifted(name, shift, 1.0) for name, shift in (shifts or {}).items() if not shift.weight]
+        )
+
+    def _lay_out(self, shifts: Shifts) -> None:
+        """Decide which branches to read, and which of them belong to taus and which to points."""
+        tree, config = self.tree, self.config
+        data, points = config.data, config.points
         names = self._names(self._texts)
-        for name, shift in (shifts or {}).items():
-            check_reaches(name, shift, self._names([*inputs, data.cut, binned]))
-            names = list(dict.fromkeys(names + branches_of(shift)))
-        self._check_branches(names)
-        self.layout = Layout.of(tree, names, data.objects, points.index)
-        for name, shift in (shifts or {}).items():
-            check_reaches_derived(
-                name, shift, self._names([*inputs, data.cut, *data.observers]), tree, self.layout.points
-            )
-        depends_on_tau = any(name in self.layout.objects for name, _ in self._names(of_points))
-        if self.layout.shares_points and not depends_on_tau:
+        of_shifts = [name for shift in shifts.values() for name in branches_of(shift)]
+        self._check_branches(names + of_shifts)
+        by_tau = {name: shift for name, shift in shifts.items() if needs_taus(shift, tree, data.objects)}
+        names += [name for shift in by_tau.values() for name in branches_of(shift)]
+        self.layout = Layout.of(tree, dict.fromkeys(names), data.objects, points.index)
+        of_points = self._names([*points.columns, points.sort_by, points.cut])
+        if self.layout.shares_points and not any(name in self.layout.objects for name, _ in of_points):
             raise InputError(
                 f"{tree.source}: every tau of an entry would get the same cloud. Set points.index, or a "
                 "points.cut that picks each tau's own points."
             )
-        self._copy_names = self._name_copies()
-        used = [*self.layout.points, *self.layout.objects, *(name for name, _ in names), *self._ids]
-        self._branches = list(dict.fromkeys(used))
-        #: No entries, but every column: making it finds the faults that do not depend on values.
-        self.empty_chunk = self._chunk({name: tree.read(name, 0, 0) for name in self._branches}, 0)
-        self.empty_chunk.under(
-            [Shifted(name, shift, 1.0) for name, shift in (shifts or {}).items() if not shift.weight]
+        used = [
+            *self.layout.points,
+            *self.layout.objects,
+            *(name for name, _ in names + of_shifts),
+            *self._ids,
+        ]
+        set_by_shifts = [name for shift in shifts.values() for name in shift.set if name in tree]
+        self._graph = BranchGraph(tree, [*used, *set_by_shifts], self.layout.points, points.collections)
+        #: All that is read. A shift needs what the derived branches are made of, too.
+        self.branches = self._graph.names if shifts else list(dict.fromkeys(used))
+        self._shifter = Shifter(self._graph, self.layout, by_tau)
+        deciding = self._names([*config.all_inputs, data.cut, config.conformal.observer])
+        self._shifter.check(
+            shifts, deciding, self._names([text for text in data.observers if text in self._extras])
         )
+
+    def check_lists_line_up(self) -> None:
+        """Raise InputError if lists that are taken side by side are linked by an index."""
+        check_line_up(self.tree, self.layout.points, self.layout.index)
+        check_line_up(self.tree, self.layout.objects, None)
+        for columns in self._graph.columns.values():
+            check_line_up(self.tree, [name for name in columns.values() if name in self.tree], None)
 
     def _names(self, texts: list) -> list[Name]:
         """The branches that these expressions read, directly or through `points.define`."""
@@ -172,12 +199,19 @@ class Reader:
                 )
 
     def __iter__(self) -> Iterator[Chunk]:
-        return in_order(lambda part: self._chunk(*part), self._parts())
+        return self.starting_at(0)
 
-    def _parts(self) -> Iterator[tuple[dict[str, ak.Array], int]]:
+    def starting_at(self, entry: int) -> Generator[Chunk]:
+        """The chunks from that `entry` on."""
+        return in_order(lambda part: self._chunk(*part), self._parts(entry))
+
+    def _parts(self, first_entry: int) -> Iterator[tuple[dict[str, ak.Array], int]]:
         """Each chunk's branches, and its first entry."""
-        for start, stop in self.tree.blocks(self._branches):
-            block = {name: self.tree.read(name, start, stop) for name in self._branches}
+        for start, stop in self.tree.blocks([name for name in self.branches if name in self.tree]):
+            start = max(start, first_entry)
+            if start >= stop:
+                continue
+            block = {name: self._graph.read(name, start, stop) for name in self.branches}
             load = self.layout.load(block)
             if (load > MAX_POINTS_PER_ENTRY).any():
                 entry = np.argmax(load > MAX_POINTS_PER_ENTRY)
@@ -197,36 +231,33 @@ class Reader:
         with self._naming_the_file():
             table = Table(self.layout, arrays, first_entry)
             sample, scope = self._preprocess(table)
+            rows = sample.rows
             unclaimed = self._add_channels(sample, table, scope)
-            self._add_targets(sample.rows, scope)
-            self._add_hashes(sample.rows, table)
-            copies = {} if self.labelled else self._copies(table, scope)
-        tally = Tally.of(sample.rows["status"], unclaimed if self.labelled else np.zeros(0))
-        under = partial(self._under, arrays, first_entry, sample, scope)
+            self._add_targets(rows, scope)
+            rows["weight_factor"] = self.tree.source.norm if self.labelled else 1
+            self._add_weights(sample, table, scope, self.weight or "1", "data.weight")
+            ids = self._ids if self.has_ids else []
+            add_fingerprints(rows, table, self._input_names, ids, not self.config.data.as_in_format_3)
+            rows["fold"] = assign_folds(rows["split_hash"], self.config.training.folds)
+            copies = {} if self.labelled else self._copier.columns(table, scope)
+        tally = Tally.of(rows, list(self.config.channels), unclaimed) if self.labelled else Tally.of(rows)
+        under = partial(self._under, table, sample, scope)
         return Chunk(first_entry, table.rows_per_entry, sample, tally, copies, scope, under)
 
-    def _under(
-        self,
-        arrays: dict[str, ak.Array],
-        first_entry: int,
-        stored: Sample,
-        scope: Scope,
-        shifts: Sequence[Shifted],
-    ) -> Sample:
-        """The rows of `stored`, which `arrays` and `scope` gave, made again under `shifts`."""
+    def _under(self, table: Table, stored: Sample, scope: Scope, shifts: Sequence[Shifted]) -> Sample:
+        """The rows of `stored`, which `table` and `scope` gave, made again under `shifts`."""
         with self._naming_the_file():
             sample = Sample(stored.rows.copy(), stored.points)
             if of_inputs := [shifted for shifted in shifts if shifted.shift.kind == "inputs"]:
-                table = Table(self.layout, arrays, first_entry)
-                for shifted in of_inputs:
-                    shifted.apply(table)
-                sample, _ = self._preprocess(table)
-                for field in ("source", "channel", "targets", "weight", "content_hash", "event_hash", "fold"):
-                    sample.rows[field] = stored.rows[field]
+                measured, _ = self._preprocess(self._shifter.table_under(of_inputs, table))
+                sample = Sample(sample.rows, measured.points)
+                for field in MEASURED:
+                    sample.rows[field] = measured.rows[field]
             for shifted in shifts:
-                if shifted.shift.weight:
-                    is_lacking = any(text in self.lacking for text in weights_of(shifted.shift))
-                    sample.rows["weight"] = np.nan if is_lacking else shifted.event_weights(scope)
+                if any(text in self.lacking for text in weights_of(shifted.shift)):
+                    sample.rows["weight"] = np.nan
+                elif shifted.shift.weight:
+                    self._add_weights(sample, table, scope, shifted.weight, f"{shifted.name}.weight")
         return sample
 
     @contextmanager
@@ -239,26 +270,25 @@ class Reader:
             raise InputError(f"{self.tree.source}: {error}") from None
 
     def _preprocess(self, table: Table) -> tuple[Sample, Scope]:
-        """The rows of `table` with their clouds, weights and observers. It drops the points that are cut."""
+        """The rows of `table` with their clouds and observers. It drops the points that are cut."""
         undecided = np.zeros(len(table.sizes), bool)
         if cut := self.config.points.cut:
-            passes = self._scope(table, [cut]).per_point(cut)
+            passes = self._pasted(table, self._scope(table, [cut])).point_cut(cut)
             undecided = Groups(table.sizes).sum(np.isnan(passes)) > 0
             table.keep_points(truth(passes))
-        scope = self._scope(table, [text for text in self._texts if not self._is_copied(text)])
+        definitions = self.config.points.define
+        scope = self._scope(table, [text for text in self._texts if not is_plain_branch(text, definitions)])
         sample = self._clouds(table, scope, undecided)
-        self._add_weights_and_observers(sample.rows, table, scope)
+        self._add_observers(sample.rows, table, scope)
         return sample, scope
-
-    def _is_copied(self, text: str) -> bool:
-        """Whether an expression is just a branch, which can be copied without any arithmetic."""
-        name = parse(text).bare_name
-        return name is not None and name not in self.config.points.define
 
     def _scope(self, table: Table, texts: list[str]) -> Scope:
         scope = Scope(table.sizes, table.branch)
         scope.define(self.config.points.define, texts)
         return scope
+
+    def _pasted(self, table: Table, scope: Scope) -> Pasted:
+        return Pasted(scope, self.config.data.arithmetic, table.entries)
 
     def _clouds(self, table: Table, scope: Scope, undecided: np.ndarray) -> Sample:
         """The rows with their status, and their sorted and capped points.
@@ -268,24 +298,27 @@ class Reader:
         spec = self.config.points
         sizes = table.sizes
         rows = np.zeros(len(sizes), row_type(self.config))
-        rows["entry"] = table.to_rows(table.first_entry + np.arange(len(table.rows_per_entry)))
+        rows["entry"] = table.entries
         rows["slot"] = ranges(np.zeros_like(table.rows_per_entry), table.rows_per_entry)
         for column, text in enumerate(self.config.event_features):
             rows["event_features"][:, column] = scope.per_row(text, "event_features")
         for column, text in enumerate(self.config.references):
-            rows["references"][:, column] = scope.per_row(text, "a target's ratio_to")
+            values = scope.per_row(text, "a target's ratio_to")
+            rounded = values.astype(np.float32)
+            rows["references"][:, column] = np.where(np.isfinite(rounded) & (rounded != 0), values, np.nan)
         columns = np.empty((sizes.sum(), len(spec.columns)), np.float32)
         for column, text in enumerate(spec.columns):
             columns[:, column] = scope.per_point(text)
         priority = np.array(scope.per_point(spec.sort_by or "0"), np.float64)
 
-        passes = scope.per_row(self.config.data.cut or "1", "data.cut")
+        passes = self._pasted(table, scope).cut(self.config.data.cut or "1")
         status = np.where(passes == 0, FAILED_CUT, 0) | np.where((sizes == 0) & ~undecided, NO_POINTS, 0)
         # Finite float32 values cannot overflow a float64 sum, so the sum is finite only if all are.
         with np.errstate(invalid="ignore"):
             total = Groups(sizes).sum(columns.sum(axis=1, dtype=np.float64) + 0 * priority)
         finite = np.isfinite(total) & np.isfinite(rows["event_features"]).all(axis=1)
-        finite &= (np.isfinite(rows["references"]) & (rows["references"] != 0)).all(axis=1)
+        if self.config.needs_references:
+            finite &= np.isfinite(rows["references"]).all(axis=1)
         status[(status == 0) & (~finite | undecided | np.isnan(passes))] = NON_FINITE
         kept = np.where(status == 0, np.minimum(sizes, spec.max or sizes), 0)
         status[(status == 0) & (kept < sizes)] = CAPPED
@@ -302,14 +335,6 @@ class Reader:
         rows["start"] = starts_of(kept)
         return Sample(rows, columns.take(order, axis=0))
 
-    def _extra(self, text: str, key: str, table: Table, scope: Scope) -> np.ndarray:
-        """A label or an observer for each row. A plain branch keeps its type and its bits."""
-        if self._is_copied(text):
-            value = table.branch(parse(text).names[0])
-            if not value.per_point:
-                return value.array
-        return scope.per_row(text, key)
-
     def _add_channels(self, sample: Sample, table: Table, scope: Scope) -> np.ndarray:
         """Set each row's channel, and return the labels of the scored rows that no channel claims."""
         channels = self.config.channel_order
@@ -317,82 +342,37 @@ class Reader:
         labels = np.zeros(len(sample))
         if self.labelled and self.tree.source.channel:
             sample.rows["channel"] = channels.names.index(self.tree.source.channel)
-        elif label in self._extras:
-            labels = self._extra(str(label), "data.label", table, scope)
+        elif label and label in self._extras:
+            if is_plain_branch(label, self.config.points.define):
+                labels = self._copier.per_row(label, "data.label", table, scope)
+            else:
+                labels = self._pasted(table, scope).number(
+                    label, "data.label", sample.is_scored & self.labelled
+                )
             sample.rows["channel"] = channels.positions(labels)
         return labels[sample.is_scored & (sample.rows["channel"] == UNCLAIMED)]
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the rows' channels are true ones."""
+        return bool(self.labelled and self.tree.source.channel) or self.config.data.label in self._extras
 
     def _add_targets(self, rows: np.ndarray, scope: Scope) -> None:
         names = list(self.config.channels)
         for column, (name, target) in enumerate(self.config.targets.items()):
-            values = np.float32(
-                scope.per_row(target.value, f"targets.{name}") if target.value in self._targets else np.nan
-            )
+            is_stored = target.value in self._targets
+            values = scope.per_row(target.value, f"targets.{name}") if is_stored else np.nan
             is_wanted = np.isin(rows["channel"], [names.index(own) for own in target.channels or names])
-            rows["targets"][:, column] = np.where(is_wanted & np.isfinite(values), values, np.nan)
+            rows["targets"][:, column] = np.where(is_wanted & np.isfinite(np.float32(values)), values, np.nan)
 
-    def _add_weights_and_observers(self, rows: np.ndarray, table: Table, scope: Scope) -> None:
-        rows["weight"] = scope.per_row(self.weight or "1", "data.weight")
+    def _add_weights(self, sample: Sample, table: Table, scope: Scope, text: str, key: str) -> None:
+        weights = self._pasted(table, scope).number(text, key, sample.is_scored & self.labelled)
+        sample.rows["weight"] = weights * sample.rows["weight_factor"]
+
+    def _add_observers(self, rows: np.ndarray, table: Table, scope: Scope) -> None:
         for column, text in enumerate(self.config.data.observers):
-            values = self._extra(text, "data.observers", table, scope) if text in self._extras else np.nan
+            is_stored = text in self._extras
+            values = self._copier.per_row(text, "data.observers", table, scope) if is_stored else np.nan
             if np.asarray(values).dtype.kind == "U":
                 raise InputError(f"data.observers: {text!r} is text. Compare it, as in {text} == 'rho'.")
             rows["observers"][:, column] = values
-
-    def _add_hashes(self, rows: np.ndarray, table: Table) -> None:
-        # Hashed before any arithmetic, whose last bits could differ between machines.
-        values = [table.branch(name) for name in self._input_names]
-        values = [
-            own._replace(array=text_codes(own.array)) if own.array.dtype.kind == "U" else own
-            for own in values
-        ]
-        of_points = hash_columns((v.array.astype(float) for v in values if v.per_point), table.sizes.sum())
-        of_rows = [value.array.astype(float) for value in values if not value.per_point]
-        rows["content_hash"] = hash_columns([hash_groups(of_points, table.sizes), *of_rows], len(rows))
-        if self._ids and self.has_ids:
-            event_hashes = hash_ids([table.per_entry(name) for name in self._ids])
-        else:
-            event_hashes = hash_groups(rows["content_hash"], table.rows_per_entry)
-        rows["event_hash"] = table.to_rows(event_hashes)
-        rows["fold"] = assign_folds(rows["event_hash"], self.config.training.folds)
-
-    def _name_copies(self) -> dict[str, str]:
-        """The output branch for each event id and each label or observer."""
-        names = {name: _identifier(name) for name in self._ids}
-        for text in self._extras:
-            key = parse(text).bare_name or text
-            names[key] = _identifier(key)
-            # In a friend, the main tree's branch of that name would win without a word.
-            if not self._is_copied(text) and names[key] in self.tree:
-                raise InputError(
-                    f"{self.tree.source}: {text!r} would be written under the name of the branch "
-                    f"{names[key]!r}. Give it a name of its own under points.define."
-                )
-        for key, name in names.items():
-            if name.startswith("bdgcnn_") or list(names.values()).count(name) > 1:
-                raise InputError(
-                    f"data.observers: {key!r} cannot be written as {name!r}, which is taken. Give it a name "
-                    "of its own under points.define."
-                )
-        return names
-
-    def _copies(self, table: Table, scope: Scope) -> dict[str, np.ndarray | ak.Array]:
-        columns: dict[str, np.ndarray | ak.Array] = {name: table.per_entry(name) for name in self._ids}
-        for text in self._extras:
-            name = parse(text).bare_name or text
-            if self._is_copied(text) and table.arrays[name].ndim == 1:
-                columns[name] = table.per_entry(name)
-            elif name not in columns:
-                values = np.array(self._extra(text, "data.label or data.observers", table, scope))
-                if self.layout.objects and values.dtype.kind == "U":
-                    continue  # uproot cannot write lists of text
-                columns[name] = ak.unflatten(values, table.rows_per_entry) if self.layout.objects else values
-        return {self._copy_names[name]: column for name, column in columns.items()}
-
-
-def _identifier(name: str) -> str:
-    """The name as a C identifier, since ROOT's `Draw` can read no other branch."""
-    if name.isascii() and name.isidentifier():
-        return name
-    plain = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:100]
-    return plain if plain.isidentifier() else f"_{plain}"

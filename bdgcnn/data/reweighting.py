@@ -28,7 +28,7 @@ class Reweighting:
 
     Attributes:
         columns, edges: the flattened ones of the rows' observers, and where the bins of each meet.
-        flattening: [channels, cells]. It leaves each channel's total weight as it is.
+        flattening: [channels, cells]. In each bin, it gives the channels that are there the sample's mix.
         balancing: [channels].
     """
 
@@ -42,7 +42,7 @@ class Reweighting:
         """Measure the spectra and the mix that `config` asks about, in those `rows`.
 
         The common spectrum is the harmonic mean of the channels', which needs the least spread of weights.
-        It is zero wherever a channel has no event: the network could learn nothing there but the spectrum.
+        In a bin that some channels lack, it is that of the others, so that every event is trained on.
         """
         channels = len(config.channels)
         columns = flattened_columns(config)
@@ -64,9 +64,13 @@ class Reweighting:
                 "no weights can make them alike. Flatten fewer observers, or leave out a channel that lies "
                 "apart."
             )
-        common = 1 / (1 / spectra[:, shared]).mean(axis=0)
-        flattening = np.zeros_like(sums)
-        flattening[np.ix_(present, shared)] = common / common.sum() / spectra[:, shared]
+        is_filled = spectra > 0
+        inverses = np.divide(1, spectra, where=is_filled, out=np.zeros_like(spectra))
+        factors = inverses * is_filled.sum(axis=0) / np.where(is_filled.any(axis=0), inverses.sum(axis=0), 1)
+        flattening = np.ones_like(sums)
+        flattening[present] = np.where(
+            is_filled, factors * totals[present].sum() / (factors * sums[present]).sum(), 1
+        )
         return cls(columns, edges, flattening, balancing)
 
     def flattened(self, rows: np.ndarray) -> np.ndarray:

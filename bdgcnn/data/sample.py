@@ -1,5 +1,6 @@
 """Preprocessed rows and their points, in memory or mapped from the cache."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ CAPPED = 8
 NOT_SCORED = FAILED_CUT | NO_POINTS | NON_FINITE
 # Set by `predict` alone, on rows that could be scored.
 FITTED = 16
+NOT_SCORED_FOR = ("failed_cut", "no_points", "non_finite")
+# A channel that loses a larger share to empty clouds and non-finite inputs gets a warning.
+LARGEST_QUIET_LOSS = 0.05
 
 
 def row_type(config: Config) -> np.dtype:
@@ -27,9 +31,14 @@ def row_type(config: Config) -> np.dtype:
         [
             ("start", np.int64),  # of the row's points
             ("entry", np.int64),
-            ("event_hash", np.uint64),  # decides the split
+            ("event_hash", np.uint64),  # of its id or, without one, of its entry's inputs
+            ("split_hash", np.uint64),  # decides the split, and the event's random numbers in a training
             ("content_hash", np.uint64),  # recognises the row in a copied or merged file
             ("weight", np.float64),
+            ("weight_factor", np.float64),  # the weight is `data.weight` times this
+            ("targets", np.float64, (len(config.targets),)),  # NaN where one is not known
+            ("references", np.float64, (len(config.targets),)),  # what each is a ratio to; NaN for 0
+            ("outline", np.float32),  # a sum of its inputs, which digitising it again hardly changes
             ("size", np.int32),
             ("source", np.int32),
             ("slot", np.int32),  # which tau of the entry
@@ -37,9 +46,8 @@ def row_type(config: Config) -> np.dtype:
             ("channel", np.int32),
             ("fold", np.int32),  # whose networks score the row
             ("observers", np.float32, (len(config.data.observers),)),
-            ("targets", np.float32, (len(config.targets),)),  # NaN where one is not known
-            ("references", np.float32, (len(config.targets),)),  # what each is regressed as a ratio to
             ("event_features", np.float32, (len(config.event_features),)),
+            ("is_tiny", np.bool_),  # whether chance could give another event the same cloud
         ]
     )
 
@@ -93,10 +101,12 @@ class Tally:
     Attributes:
         counts: the number of rows under "read", and under each key of `REASONS`.
         unclaimed: the number of scored rows with each label that no channel claims.
+        by_channel: the same `counts` for each channel, if the rows' labels are known.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     unclaimed: Counter[str] = field(default_factory=Counter)
+    by_channel: dict[str, Counter[str]] = field(default_factory=dict)
 
     REASONS = (
         ("failed_cut", FAILED_CUT, "failed the cut"),
@@ -104,32 +114,78 @@ class Tally:
         ("non_finite", NON_FINITE, "had a non-finite input"),
         ("capped", CAPPED, "were capped and kept"),
     )
+    KEYS = ("read", *(key for key, _, _ in REASONS))
 
     @classmethod
-    def of(cls, status: np.ndarray, unclaimed_labels: np.ndarray) -> "Tally":
-        """Count rows by their `status[rows]`, and count each value among `unclaimed_labels`."""
-        lowest_bit = status & (~status + 1)
-        counts = {key: int((lowest_bit == bit).sum()) for key, bit, _ in cls.REASONS}
-        values, times = np.unique(unclaimed_labels, return_counts=True)
+    def of(
+        cls, rows: np.ndarray, channels: Sequence[str] = (), unclaimed_labels: np.ndarray | None = None
+    ) -> "Tally":
+        """Count `rows` by their status: all together and, if their labels are known, by `channels`.
+
+        Each value among the `unclaimed_labels` is counted too.
+        """
+        lowest_bit = rows["status"] & (~rows["status"] + 1)
+
+        def counted(bits: np.ndarray) -> Counter[str]:
+            return Counter(read=len(bits), **{key: int((bits == bit).sum()) for key, bit, _ in cls.REASONS})
+
+        values, times = np.unique([] if unclaimed_labels is None else unclaimed_labels, return_counts=True)
         shown = "s" if values.dtype.kind == "U" else ".15g"
         unclaimed = {format(value, shown): int(count) for value, count in zip(values, times, strict=True)}
-        return cls(Counter(read=len(status), **counts), Counter(unclaimed))
+        by_channel = {name: counted(lowest_bit[rows["channel"] == at]) for at, name in enumerate(channels)}
+        return cls(counted(lowest_bit), Counter(unclaimed), by_channel)
 
     def add(self, other: "Tally") -> None:
         """Add the counts of `other` to these, in place."""
         self.counts.update(other.counts)
         self.unclaimed.update(other.unclaimed)
+        for name, counts in other.by_channel.items():
+            self.by_channel.setdefault(name, Counter()).update(counts)
 
     def as_dict(self) -> dict[str, Any]:
         """The counts as they are stored in JSON, zeros included."""
-        keys = ("read", *(key for key, _, _ in self.REASONS))
-        return {**{key: self.counts[key] for key in keys}, "unclaimed_labels": dict(self.unclaimed)}
+        stored: dict[str, Any] = {key: self.counts[key] for key in self.KEYS}
+        if self.by_channel:
+            stored["by_channel"] = {
+                name: {key: counts[key] for key in self.KEYS} for name, counts in self.by_channel.items()
+            }
+        return stored | {"unclaimed_labels": dict(self.unclaimed)}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Tally":
         """Rebuild a tally from what `as_dict` gave. Other keys of `stored` are ignored."""
-        counts = {key: stored[key] for key in cls().as_dict() if key != "unclaimed_labels"}
-        return cls(Counter(counts), Counter(stored["unclaimed_labels"]))
+        by_channel = {name: Counter(counts) for name, counts in stored.get("by_channel", {}).items()}
+        counts = Counter({key: stored[key] for key in cls.KEYS})
+        return cls(counts, Counter(stored["unclaimed_labels"]), by_channel)
+
+    def share_not_scored(self, channel: str, reasons: Sequence[str] = NOT_SCORED_FOR) -> float:
+        """The share of the rows of a `channel` that one of those `reasons` left out; NaN if it has none."""
+        counts = self.by_channel.get(channel, Counter())
+        return sum(counts[reason] for reason in reasons) / counts["read"] if counts["read"] else math.nan
+
+    @property
+    def not_scored_by_channel(self) -> str:
+        """Each channel's share of rows that are not scored, in words. Empty if there are none."""
+        shares = {
+            name: self.share_not_scored(name) for name, counts in self.by_channel.items() if counts["read"]
+        }
+        return (
+            ", ".join(f"{name} {share:.1%}" for name, share in shares.items()) if any(shares.values()) else ""
+        )
+
+    @property
+    def hidden_channels(self) -> list[str]:
+        """A warning for each channel that loses many of the rows which pass the cut."""
+        warnings = []
+        for name, counts in self.by_channel.items():
+            lost, passing = counts["no_points"] + counts["non_finite"], counts["read"] - counts["failed_cut"]
+            if lost > LARGEST_QUIET_LOSS * passing:
+                warnings.append(
+                    f"{lost / passing:.1%} of the events of {name} that pass the cut are not scored: "
+                    f"{counts['no_points']:,} have no points and {counts['non_finite']:,} a non-finite "
+                    "input. Its efficiency and coverage are among the others alone."
+                )
+        return warnings
 
     def describe(self, with_labels: bool = True) -> str:
         """The counts in words; `with_labels`, those of the labels that no channel claims too."""

@@ -25,12 +25,13 @@ def without_sentinels(column: np.ndarray) -> np.ndarray:
     if typical == 0 or not len(suspects):
         return column
     # Small counts are spikes too, and lie far from most distinct counts, but not from most values.
-    centre, spread = _centre_and_spread(column[~np.isin(column, suspects)])
+    centre, spread = centre_and_spread(column[~np.isin(column, suspects)])
     sentinels = suspects[np.abs(suspects - centre) > SENTINEL_DISTANCE * spread]
     return without_sentinels(column[~np.isin(column, sentinels)]) if len(sentinels) else column
 
 
-def _centre_and_spread(column: np.ndarray) -> tuple[float, float]:
+def centre_and_spread(column: np.ndarray) -> tuple[float, float]:
+    """The median of a `column`, and the width of its central 90% as a Gaussian's σ."""
     lower, centre, upper = np.quantile(column, [0.05, 0.5, 0.95], method="nearest")
     if upper > lower:
         return centre, (upper - lower) / CENTRAL_WIDTH
@@ -61,7 +62,7 @@ class Scaling:
         if not values.shape[1]:
             return cls(*np.zeros((4, 0), np.float32))
         low, high = np.quantile(values, [TAIL_SHARE, 1 - TAIL_SHARE], axis=0, method="nearest")
-        fits = [_centre_and_spread(without_sentinels(column.astype(float))) for column in values.T]
+        fits = [centre_and_spread(without_sentinels(column.astype(float))) for column in values.T]
         centre, spread = np.transpose(fits)
         spread = spread.clip(np.finfo(np.float32).tiny, np.finfo(np.float32).max)
         return cls(*(part.astype(np.float32) for part in (centre, spread, low, high)))

@@ -7,9 +7,7 @@ from bdgcnn.hashing import hash_columns, scramble
 
 SPLITS = ("train", "validation", "calibration", "test")
 TRAIN, VALIDATION, CALIBRATION, TEST = range(len(SPLITS))
-# Tiny clouds can be equal by chance. Two samples that share more than this have common events.
-CHANCE_OVERLAP = 0.01
-# A cloud with this many points does not come about twice.
+# A cloud with fewer points can come about twice.
 FEWEST_POINTS_OF_A_UNIQUE_CLOUD = 4
 TINY = np.uint64(1)
 DIGEST_RANGE = 2**48  # exact in any JSON reader
@@ -22,9 +20,9 @@ def hash_groups(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return scramble(running[ends] - running[ends - sizes])
 
 
-def identities(rows: np.ndarray) -> np.ndarray:
-    """For each of `rows`, a hash of its content and event id together."""
-    return rows["content_hash"] ^ scramble(rows["event_hash"])
+def identities(content_hashes: np.ndarray, id_hashes: np.ndarray) -> np.ndarray:
+    """One hash of each row's cloud and id together, from its `content_hashes` and `id_hashes`."""
+    return content_hashes ^ scramble(id_hashes)
 
 
 def repeat_keys(rows: np.ndarray) -> np.ndarray:
@@ -33,7 +31,8 @@ def repeat_keys(rows: np.ndarray) -> np.ndarray:
     A tiny cloud must have the same id too, and its hash has the bit TINY set.
     """
     is_large = rows["size"] >= FEWEST_POINTS_OF_A_UNIQUE_CLOUD
-    return np.where(is_large, rows["content_hash"] & ~TINY, identities(rows) | TINY)
+    with_id = identities(rows["content_hash"], rows["event_hash"])
+    return np.where(is_large, rows["content_hash"] & ~TINY, with_id | TINY)
 
 
 def assign_splits(event_hashes: np.ndarray, split: SplitSection, trains_on_test: bool = False) -> np.ndarray:

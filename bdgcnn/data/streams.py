@@ -1,6 +1,7 @@
 """The one way in which commands read events: checked, cut, shifted, tallied, and chunk by chunk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -9,13 +10,15 @@ import numpy as np
 from bdgcnn.config import Config
 from bdgcnn.config.channels import UNCLAIMED
 from bdgcnn.config.fields import FriendSection
-from bdgcnn.data.event_weights import WeightCheck
-from bdgcnn.data.provenance import KnownFile, Provenance, Recogniser
+from bdgcnn.data.event_weights import WeightCheck, is_normalised
+from bdgcnn.data.provenance import KnownFile, Provenance
 from bdgcnn.data.ranges import InputCheck
 from bdgcnn.data.reader import Chunk, Reader
+from bdgcnn.data.recogniser import Reading, Recognised, Recogniser
 from bdgcnn.data.sample import Sample, Tally
+from bdgcnn.data.seen import LEFT_OUT
 from bdgcnn.data.shifts import Shifts
-from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, VALIDATION, among, digest
+from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, VALIDATION, digest
 from bdgcnn.errors import InputError, JobError
 from bdgcnn.io.finding import anchored, find_sources
 from bdgcnn.io.friends import Claims
@@ -31,11 +34,16 @@ class Events(Chunk):
 
     Attributes:
         splits: [rows], the split in which the run saw each; TEST for one that is new to it.
+        recognised: how the run knows each row.
+        restoring: [rows], what makes the held-out rows of a sample that the run has seen stand for all of it.
+            A stream that `restores_weights` has multiplied their weights by it.
         held_out: [rows], whether each is in a split that the stream keeps, be it scored or not.
         chosen: the positions of the rows to score.
     """
 
     splits: np.ndarray
+    recognised: Recognised
+    restoring: np.ndarray
     held_out: np.ndarray
     chosen: np.ndarray
 
@@ -104,6 +112,7 @@ class Findings:
         found = self.input_warnings
         if self.weights and (heavy := self.weights.complaint()):
             found.append(heavy)
+        found += self.tally.hidden_channels
         if self.left_out:
             found.append(f"{self.left_out:,} events that the run was fitted on are left out.")
         if self.tally.unclaimed and not self._keeps_unclaimed:
@@ -119,6 +128,8 @@ class Findings:
         """Log what became of the rows of `subject`. It is a warning only if some had a non-finite input."""
         say = log.warning if self.tally.counts["non_finite"] else log.info
         say("%s: %s", subject, self.tally.describe(with_labels=False))
+        if shares := self.tally.not_scored_by_channel:
+            log.info("Not scored, by channel: %s", shares)
 
     def log(self, subject: object) -> None:
         """Log the tally under the name `subject`, and then the warnings."""
@@ -170,7 +181,11 @@ class EventStream:
         It has the shifts that training goes across.
         """
         sources = sources or find_sources(config.data.files, config.data)
-        return cls(sources, config, labelled=True, shifts=config.trained_across).check()
+        stream = cls(sources, config, labelled=True, shifts=config.trained_across).check()
+        if not (events := sources[0].events):
+            return stream
+        # The check has shown which of an array's columns are read, and those identify it.
+        return replace(stream, sources=[replace(sources[0], content_id=events.digest())]).check()
 
     @cached_property
     def files(self) -> list[CheckedFile]:
@@ -197,13 +212,10 @@ class EventStream:
         )
         if reader and self.labelled and reader.lacking and tree.absent_friends:
             log.warning("%s lacks %s. %s", tree.source, reader.lacking[0], tree.absent_friends[0])
-        none = np.zeros(0, int)
-        empty = Events(
-            **vars(reader.empty_chunk if reader else Chunk.blank(self.config)),
-            splits=none,
-            held_out=none > 0,
-            chosen=none,
-        )
+        if reader:
+            reader.check_lists_line_up()
+        chunk = reader.empty_chunk if reader else Chunk.blank(self.config)
+        empty = self._events(chunk, Recognised.nothing(chunk.sample.rows, folds=1))
         known_as = KnownFile(tree.uuid, tree.source.channel, tree.version)
         facts = (tree.source, tree.name, tree.entries, tree.identity, tree.last_touched, known_as)
         return CheckedFile(
@@ -272,36 +284,77 @@ class EventStream:
                     f"{file.source} changed while it was being read. Start again when it is final."
                 )
             reader = Reader(tree, self.config, self.labelled, self.weighted, self.shifts)
-            find_splits = self._split_finder(reader)
+            recognise = self._recogniser(reader)
             for chunk in reader:
-                sample = chunk.sample
-                sample.rows["source"] = index
-                splits = find_splits(sample)
-                if self.out_of_fold and self.config.training.folds > 1:
-                    splits = np.where(splits == TRAIN, TEST, splits)
-                held_out = splits >= self.first_split
-                if self.keeps_unclaimed:
-                    held_out |= sample.rows["channel"] == UNCLAIMED
-                chosen = np.flatnonzero(self._can_be_chosen(sample) & held_out)
-                yield Events(**vars(chunk), splits=splits, held_out=held_out, chosen=chosen)
+                chunk.sample.rows["source"] = index
+                yield self._events(chunk, recognise(chunk.sample.rows))
 
-    def _split_finder(self, reader: Reader) -> Callable[[Sample], np.ndarray]:
-        """A function that gives the split in which the run saw each row of the reader's file."""
-        provenance = self.provenance
+    def _events(self, chunk: Chunk, recognised: Recognised) -> Events:
+        rows, splits = chunk.sample.rows, recognised.splits
+        has_folds = self.out_of_fold and self.config.training.folds > 1
+        if has_folds:
+            splits = np.where(splits == TRAIN, TEST, splits)
+        held_out = splits >= self.first_split
+        restoring = np.ones(len(rows))
+        if self.provenance:
+            rows["fold"] = recognised.folds
+            factors = self.provenance.weight_factors(recognised.samples, self.first_split, has_folds)
+            restoring[held_out] = factors[held_out]
+        if self.keeps_unclaimed:
+            is_unclaimed = rows["channel"] == UNCLAIMED
+            held_out[is_unclaimed], restoring[is_unclaimed] = True, 1
+        if self.restores_weights:
+            rows["weight"] *= restoring
+            rows["weight_factor"] *= restoring
+        chosen = np.flatnonzero(self._can_be_chosen(chunk.sample) & held_out)
+        return Events(
+            **vars(chunk),
+            splits=splits,
+            recognised=recognised,
+            restoring=restoring,
+            held_out=held_out,
+            chosen=chosen,
+        )
+
+    @cached_property
+    def restores_weights(self) -> bool:
+        """Whether its files have a normalisation, which leaving out the run's own events would spoil."""
+        return self.labelled and not self.only_test_split and is_normalised(self.config, self.sources)
+
+    def _recogniser(self, reader: Reader) -> Callable[[np.ndarray], Recognised]:
+        """A function that says, for some rows of the reader's file, what the run has seen of them."""
+        provenance, folds, tree = self.provenance, self.config.training.folds, reader.tree
         if not provenance:
-            return lambda sample: np.full(len(sample), TEST)
-        if not self.only_test_split:
-            # Of the file as it is stored, and without what only some files have.
-            config = self.config.without_sets.with_data(observers=())
-            plain = EventStream([reader.tree.source], config, labelled=False)
-            return Recogniser(provenance, reader, self.needs_dropped_rows, partial(plain.read_file, 0)).splits
+            return partial(Recognised.nothing, folds=folds)
+        if self.only_test_split:
 
-        def by_id(sample: Sample) -> np.ndarray:
-            is_inherited = among(provenance.seen.inherited, sample.rows["content_hash"])
-            # Not TRAIN, which folds would make held out again.
-            return np.where(is_inherited, VALIDATION, provenance.splits_by_id(sample.rows["event_hash"]))
+            def as_recorded(rows: np.ndarray) -> Recognised:
+                splits = provenance.own_splits(rows)
+                # Not TRAIN, which folds would make held out again.
+                splits[splits == LEFT_OUT] = VALIDATION
+                return Recognised.nothing(rows, folds)._replace(splits=splits, folds=rows["fold"].copy())
 
-        return by_id
+            return as_recorded
+        reading = Reading(
+            name=str(tree.source),
+            event_id=self.config.data.event_id if reader.has_ids else (),
+            has_labels=reader.has_labels,
+            folds=folds,
+            may_thin=self.labelled,
+            needs_dropped_rows=self.needs_dropped_rows,
+            is_own=any(file.is_same_tree(tree.uuid, tree.version) for file in provenance.files),
+            rows_from=partial(self._rows_from, tree.source, tree.entries),
+        )
+        return Recogniser(provenance.seen, reading)
+
+    def _rows_from(self, source: Source, entries: int, entry: int) -> Generator[np.ndarray]:
+        """The rows of a file from an entry on. It is opened again, since other threads may be reading it."""
+        if entry < entries:
+            with (
+                open_tree(source, self.config.data.tree) as tree,
+                closing(Reader(tree, self.config, self.labelled).starting_at(entry)) as chunks,
+            ):
+                yield from (chunk.sample.rows for chunk in chunks)
 
     def _can_be_chosen(self, sample: Sample) -> np.ndarray:
         return sample.is_usable if self.labelled and not self.keeps_unclaimed else sample.is_scored
@@ -311,13 +364,6 @@ class EventStream:
         findings.add(events.sample, events.chosen)
         if not self.only_test_split:
             findings.left_out += int(self._can_be_chosen(events.sample).sum()) - len(events.chosen)
-
-    def survey(self) -> Findings:
-        """Go through the events once, only to count and check them."""
-        findings = self.new_findings()
-        for _ in self.read("checking", findings):
-            pass
-        return findings
 
     def check_has_events(self, purpose: str) -> None:
         """Raise InputError unless some rows with a positive total weight are left `purpose`, as in "to fit".

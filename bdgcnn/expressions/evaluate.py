@@ -1,13 +1,15 @@
 """Running a parsed expression on arrays."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from bdgcnn.errors import InputError
 from bdgcnn.expressions.functions import CONDITIONS, ELEMENTWISE, REDUCTIONS, Groups
-from bdgcnn.expressions.parse import LARGEST_EXACT_INTEGER, Call, Name, Text, needs, parse
+from bdgcnn.expressions.parse import LARGEST_EXACT_INTEGER, Call, Name, Step, Text, needs, parse
+from bdgcnn.expressions.root_arithmetic import ROOT_ELEMENTWISE
 from bdgcnn.hashing import text_codes
 
 
@@ -19,11 +21,13 @@ class Value(NamedTuple):
         per_point: whether it is `[points]`.
         kind: "number" for a plain branch, "flag" for a boolean one, "condition" for the result of a test, and
             "formula" for any other result; or "text", which is held as codes.
+        is_missing: in a `RootScope`, where it needs an element that a list lacks.
     """
 
     array: np.ndarray
     per_point: bool
     kind: str = "number"
+    is_missing: np.ndarray | None = None
 
 
 class Scope:
@@ -33,6 +37,8 @@ class Scope:
         sizes: `[rows]`, how many points each row has.
         branch: gives a branch's values for these rows. It is asked once for each name.
     """
+
+    FUNCTIONS = ELEMENTWISE
 
     def __init__(self, sizes: np.ndarray, branch: Callable[[Name], Value]) -> None:
         self.sizes = sizes
@@ -65,7 +71,7 @@ class Scope:
         stack: list[Value] = []
         # NaN and infinity are results like any other: they get a status, not a warning.
         with np.errstate(all="ignore"):
-            for step in parse(text).steps:
+            for step in self._program(text):
                 if isinstance(step, Call):
                     stack[-step.arguments :] = [self._call(step, stack[-step.arguments :], text)]
                 elif isinstance(step, Name):
@@ -78,9 +84,21 @@ class Scope:
             raise InputError(f"{text!r} is text, and a number is needed. Compare it, as in name == 'rho'.")
         return stack[0]
 
+    def reads_nan(self, text: str, per_point: bool) -> np.ndarray:
+        """Where a whole branch or a definition in `text` is NaN: [points] if `per_point`, or else [rows]."""
+        found = np.zeros(self.sizes.sum() if per_point else len(self.sizes), bool)
+        for name in parse(text).names:
+            if name.position is None:
+                value = self._look_up(name)
+                found |= np.isnan(self._spread(value) if per_point else value.array)
+        return found
+
+    def _program(self, text: str) -> tuple[Step, ...]:
+        return parse(text).steps
+
     def _look_up(self, name: Name) -> Value:
         if name not in self._known:
-            array, per_point, _ = self._branch(name)
+            array, per_point, *_ = self._branch(name)
             if array.dtype.kind == "U":
                 self._known[name] = Value(text_codes(array), per_point, "text")
                 return self._known[name]
@@ -122,5 +140,47 @@ class Scope:
             return Value(REDUCTIONS[call](Groups(self.sizes), *map(self._spread, values)), per_point=False)
         # A constant has no axis, and needs no copy for each point.
         arrays = [self._spread(value) if per_point and value.array.ndim else value.array for value in values]
-        result = np.asarray(ELEMENTWISE[call](*arrays), np.float64)
+        result = np.asarray(self.FUNCTIONS[call](*arrays), np.float64)
         return Value(result, per_point, "condition" if call in CONDITIONS else "formula")
+
+
+class RootScope(Scope):
+    """Evaluates expressions that have `root_steps` as `TTree::Draw` does, on the rows of another `scope`.
+
+    Where ROOT gives no value, since a list lacks an element such as `x[5]`, the result is NaN.
+    """
+
+    FUNCTIONS = ROOT_ELEMENTWISE
+
+    def __init__(self, scope: Scope) -> None:
+        self.sizes = scope.sizes
+        self._scope = scope
+
+    def evaluate(self, text: str) -> Value:
+        """The value of the expression `text`, and where ROOT has none."""
+        value = super().evaluate(text)
+        return (
+            value
+            if value.is_missing is None
+            else value._replace(array=np.where(value.is_missing, np.nan, value.array))
+        )
+
+    def _program(self, text: str) -> tuple[Step, ...]:
+        steps = parse(text).root_steps
+        assert steps is not None
+        return steps
+
+    def _look_up(self, name: Name) -> Value:
+        value = self._scope._look_up(name)
+        return value if name.position is None else value._replace(is_missing=np.isnan(value.array))
+
+    def _call(self, call: Call, values: list[Value], text: str) -> Value:
+        per_point = any(value.per_point for value in values)
+        masks = []
+        for value in values:
+            mask = np.zeros(value.array.shape, bool) if value.is_missing is None else value.is_missing
+            masks.append(self._spread(Value(mask, value.per_point)) if per_point else mask)
+        if call.function == "Alt$":
+            chosen = super()._call(Call("where", 3), [Value(masks[0], per_point), values[1], values[0]], text)
+            return chosen._replace(is_missing=masks[0] & masks[1])
+        return super()._call(call, values, text)._replace(is_missing=reduce(np.logical_or, masks))

@@ -85,6 +85,7 @@ ELEMENTWISE: dict[tuple[str, int], Callable[..., np.ndarray]] = {
     ("*", 2): np.multiply,
     ("/", 2): np.divide,
     ("%", 2): np.mod,
+    ("mod", 2): np.mod,
     ("pow", 2): np.power,
     ("atan2", 2): np.arctan2,
     ("hypot", 2): np.hypot,

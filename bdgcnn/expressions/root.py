@@ -23,6 +23,11 @@ NOT_OURS = {
 }
 
 
+def outer_length(branch: str) -> str:
+    """The name of what `@branch.size()` gives: the length of the outer list of a `branch`."""
+    return f"Length$({branch}).outer"
+
+
 def entry_reduction(name: str) -> tuple[str, str] | None:
     """Our function and its argument's text, if `name` is a call such as `Sum$(x > 0)`."""
     match = re.fullmatch(r"(\w+\$)\((.*)\)", name, re.DOTALL)

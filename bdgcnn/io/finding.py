@@ -1,8 +1,9 @@
 """From the paths, globs, URLs and lists that users give to their inputs."""
 
 import glob
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
@@ -14,8 +15,11 @@ import fsspec
 from bdgcnn.config.fields import FileGroup, FriendSection
 from bdgcnn.config.schema import DataSection
 from bdgcnn.errors import InputError
+from bdgcnn.io.arrays import is_array
+from bdgcnn.io.jagged import flat
+from bdgcnn.io.ntuple import PARQUET_SUFFIX
 from bdgcnn.io.root_files import RootFile
-from bdgcnn.io.sources import IN_MEMORY, Files, Source
+from bdgcnn.io.sources import IN_MEMORY, PARQUET_SUFFIXES, Files, Source
 from bdgcnn.outputs import local_path
 
 URL_SCHEMES = ("root", "https", "http")
@@ -33,11 +37,20 @@ def find_sources(groups: Iterable[FileGroup], data: DataSection | None = None) -
     for group in groups:
         friends = tuple(dict.fromkeys(map(anchored, (*group.friends, *shared))))
         wanted = group.tree or (usual_tree if "*" in (usual_tree or "") else None)
-        for location in chain.from_iterable(map(_expand, group.files)):
+        files = [
+            Source(location, group.channel, friends=friends, event_id=event_id)
+            for location in chain.from_iterable(map(_expand, group.files))
+        ]
+        total = _sum_of_weights(group.sum_of_weights, {_real(file): file for file in files}.values())
+        for file in files:
             for source in _each_tree(
-                Source(location, group.channel, friends=friends, event_id=event_id), wanted
+                replace(file, cross_section=group.cross_section, sum_of_weights=total), wanted
             ):
                 first = found.setdefault((_real(source), source.tree or usual_tree), source)
+                if first.norm != source.norm:
+                    raise InputError(
+                        f"{source} is in two groups with different normalisations. List it once."
+                    )
                 if first.channel != source.channel:
                     raise InputError(
                         f"{source} is listed both as {first.channel or 'labelled by data.label'} and as "
@@ -46,12 +59,45 @@ def find_sources(groups: Iterable[FileGroup], data: DataSection | None = None) -
     return list(found.values())
 
 
+def _sum_of_weights(given: float | str | None, files: Iterable[Source]) -> float | None:
+    """The number that a group's `sum_of_weights` stands for: a branch is added up over all its `files`."""
+    if not isinstance(given, str):
+        return given
+    tree_name, _, branch = given.rpartition("/")
+    total = 0.0
+    for source in files:
+        if source.is_parquet:
+            raise InputError(
+                f"{source} has no tree {tree_name!r}. For Parquet, give sum_of_weights as a number."
+            )
+        with RootFile(source) as file:
+            if tree_name not in file.tree_names:
+                raise InputError(
+                    f"sum_of_weights: {source} has no tree {tree_name!r}. It has "
+                    f"{', '.join(file.tree_names[:20])}."
+                )
+            tree = file.tree(tree_name)
+            held = tree.type_of(branch)
+            if held.depth or held.dtype.kind not in "iuf":
+                raise InputError(f"sum_of_weights: in {source}, {given} must have one number for each entry.")
+            total += sum(flat(tree.read(branch, *block)).sum(dtype=float) for block in tree.blocks([branch]))
+    if not 0 < total < math.inf:
+        raise InputError(
+            f"sum_of_weights: {given} adds up to {total:g} in {source} and its group. It must be above 0."
+        )
+    return float(total)
+
+
 def given_sources(files: Files, data: DataSection | None = None) -> list[Source]:
     """The inputs for `files` from a command line or a call, which are to be read like those of `data`.
 
     They take its trees if they have them. One of its own files keeps its friends.
     """
-    names = [files] if isinstance(files, str | Path) else list(files)
+    if is_array(files):
+        return [Source.in_memory(files)]
+    names = list(files) if isinstance(files, Iterable) and not isinstance(files, str | Mapping) else [files]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        raise InputError("Give the names of files, or one awkward array whose fields are the branches.")
     if not names or not all(names):
         raise InputError("An input file's name is empty, or there is none.")
     sources = find_sources([FileGroup.model_construct(files=tuple(map(os.fspath, names)))], data)
@@ -106,7 +152,27 @@ def _expand(pattern: str) -> Iterator[str]:
         shown = Source(pattern)  # without a URL's secrets
         raise InputError(f"There is no file {shown}. Relative paths start at the working directory.")
     for name in matches:
-        yield from _listed(Path(name)) if name.endswith(LIST_SUFFIXES) and "://" not in name else [name]
+        is_list = name.endswith(LIST_SUFFIXES) and "://" not in name
+        for location in _listed(Path(name)) if is_list else [name]:
+            is_folder = "://" not in location and Path(location).is_dir()
+            yield from _parts(Path(location)) if is_folder else [location]
+
+
+def _parts(folder: Path) -> list[str]:
+    """The files of a Parquet data set. Its writer's notes, such as _metadata, start with _ or a dot."""
+    found = sorted(
+        str(path)
+        for path in folder.rglob("*")
+        if path.suffix.lower() in PARQUET_SUFFIXES
+        and not path.name.endswith(PARQUET_SUFFIX)
+        and not any(part.startswith(("_", ".")) for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+    if not found:
+        raise InputError(
+            f"{folder} is a folder with no Parquet file. For ROOT files, give a pattern: {folder}/*.root."
+        )
+    return found
 
 
 def _listed(path: Path) -> Iterator[str]:

@@ -59,9 +59,15 @@ class FitRows:
         """The nominal rows, under the knot None, and then the varied ones."""
         return [(None, self.nominal), *self.varied.items()]
 
-    def columns(self, rows: np.ndarray, splits: np.ndarray) -> dict[str, np.ndarray]:
-        """The branches of the tree, for these `rows` and the `splits` in which the run saw them."""
-        columns = {name: rows[name].copy() for name in ROW_FIELDS} | {"split": splits.astype(np.int8)}
+    def with_weights_times(self, factors: np.ndarray | float) -> "FitRows":
+        """These rows with all their weights multiplied by the `factors[rows]`."""
+        nominal, *varied = (seen._replace(weights=seen.weights * factors) for _, seen in self.everything)
+        return FitRows(nominal, dict(zip(self.varied, varied, strict=True)))
+
+    def columns(self, rows: np.ndarray, splits: np.ndarray, samples: np.ndarray) -> dict[str, np.ndarray]:
+        """The branches of the tree, for these `rows`, which the run saw in those `splits` and `samples`."""
+        columns = {name: rows[name].copy() for name in ROW_FIELDS}
+        columns |= {"split": splits.astype(np.int8), "seen_in": samples.astype(np.int8)}
         for knot, seen in self.everything:
             suffix = _suffix(knot)
             columns |= {f"cells{suffix}": seen.cells.T.copy(), f"weight{suffix}": seen.weights}

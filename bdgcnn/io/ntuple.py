@@ -25,7 +25,7 @@ METADATA = "bdgcnn_metadata"
 TOTALS = "bdgcnn_totals"
 FRIENDS = "friends.tsv"
 FRIENDS_HEADER = ["input", "ntuple"]
-NTUPLE_FORMAT = 3
+NTUPLE_FORMAT = 4
 # Each write makes a basket in every branch, and small baskets are slow and large.
 BYTES_PER_WRITE = 2**21
 
@@ -106,8 +106,12 @@ class NtupleWriter:
         values = np.array([1, entries, *totals.values()], float)
         axes = {"": ["files", "entries", *totals]}
         self._file[TOTALS] = histogram("totals", values, np.zeros_like(values), axes)
-        self._file.close()
+        self.close()
         return entries
+
+    def close(self) -> None:
+        """Let go of the file, finished or not."""
+        self._file.close()
 
 
 class ParquetWriter:
@@ -130,8 +134,12 @@ class ParquetWriter:
     def finish(self, metadata: Mapping[str, Any], totals: Mapping[str, float]) -> int:
         """Store the `metadata`, which has the `totals` too, and return the number of entries."""
         self._writer.add_key_value_metadata({METADATA: to_json({**metadata, "entries": self._entries})})
-        self._writer.close()
+        self.close()
         return self._entries
+
+    def close(self) -> None:
+        """Let go of the file, finished or not. pyarrow would otherwise write to it after it is closed."""
+        self._writer.close()
 
 
 def _metadata_parts_and_entries(handle: BinaryIO, is_parquet: bool) -> tuple[dict[str, Any], int, int]:

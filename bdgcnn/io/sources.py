@@ -1,6 +1,5 @@
 """One input: where it is, and how to speak of it."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,16 +8,16 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import awkward as ak
-import numpy as np
 
-from bdgcnn.config.fields import FriendSection
-from bdgcnn.errors import InputError
+from bdgcnn.config.fields import FileGroup, FriendSection
+from bdgcnn.io.arrays import EventArray
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 #: The location of an array, and so the `data.files` of a run that was trained on one.
 IN_MEMORY = "the array in memory"
 
-Files = str | Path | Iterable[str | Path]
+#: Paths, globs or URLs; or, in their place, one array of events.
+Files = str | Path | Iterable[str | Path] | ak.Array
 
 
 @dataclass(frozen=True)
@@ -29,34 +28,31 @@ class Source:
         location: an absolute path or a URL. It can hold a secret, so messages show `str(source)`.
         channel: the channel of all its events, if they share one.
         events: the array, if the input is not a file.
-        content_id: a hash of that array, if a run is to know it again.
+        content_id: a hash of the columns of that array that are read, if a run is to know it again.
         tree: the one to read, if it is one of several of the file's that are inputs.
         friends, event_id: the trees that add branches, and the branches by which they are matched.
+        cross_section, sum_of_weights: of the sample that it is a part of, if that has them.
     """
 
     location: str
     channel: str | None = None
-    events: ak.Array | None = field(default=None, compare=False, repr=False)
+    events: EventArray | None = field(default=None, compare=False, repr=False)
     tree: str | None = None
     friends: tuple[FriendSection, ...] = ()
     event_id: tuple[str, ...] = ()
     content_id: str = ""
+    cross_section: float | None = None
+    sum_of_weights: float | None = None
 
     @classmethod
-    def in_memory(cls, events: ak.Array) -> "Source":
+    def in_memory(cls, events: Any) -> "Source":
         """The source for `events`, an awkward array whose fields are branches."""
-        if isinstance(events, ak.Array) and isinstance(events.type.content, ak.types.RecordType):
-            return cls(IN_MEMORY, events=events)
-        raise InputError("The events must be an awkward array with one record of branches for each entry.")
+        return cls(IN_MEMORY, events=events if isinstance(events, EventArray) else EventArray(events))
 
     @property
-    def hashed(self) -> "Source":
-        """This array in memory, with its `content_id`."""
-        form, _, buffers = ak.to_buffers(ak.to_packed(self.events))
-        digest = hashlib.sha256(form.to_json().encode())
-        for buffer in buffers.values():
-            digest.update(np.ascontiguousarray(buffer).data)
-        return replace(self, content_id=digest.hexdigest()[:32])
+    def norm(self) -> float:
+        """The factor on its events' weights: the cross-section over the sum of weights, or else 1."""
+        return self.cross_section / self.sum_of_weights if self.cross_section and self.sum_of_weights else 1.0
 
     @property
     def is_remote(self) -> bool:
@@ -104,7 +100,23 @@ class Source:
     def as_group(self, shared: Sequence[FriendSection] = ()) -> dict[str, Any]:
         """The item of `data.files` that names just this input, with its friends but for the `shared` ones."""
         friends = [own.model_dump() for own in self.friends if own not in shared]
-        return {"files": self.public_location, "channel": self.channel, "tree": self.tree, "friends": friends}
+        group = {
+            "files": self.public_location,
+            "channel": self.channel,
+            "tree": self.tree,
+            "friends": friends,
+        }
+        return group | {"cross_section": self.cross_section, "sum_of_weights": self.sum_of_weights}
+
+    def as_listed_in(self, group: FileGroup) -> "Source":
+        """This input with the channel and the normalisation that a run recorded for it, in a `group`."""
+        assert not isinstance(group.sum_of_weights, str)
+        return replace(
+            self,
+            channel=group.channel,
+            cross_section=group.cross_section,
+            sum_of_weights=group.sum_of_weights,
+        )
 
     def describe(self, error: BaseException) -> str:
         """The text of `error` on one line, without the secrets of this file's URL."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ import numpy as np
 
 from bdgcnn.errors import InputError, JobError, suggestion
 from bdgcnn.io.derived import Recipe, recipe_for
+from bdgcnn.io.jagged import values_per_entry
 from bdgcnn.io.sources import Source
 
 MAX_VALUES_PER_ENTRY = 1_000_000
@@ -57,6 +58,7 @@ class Tree(ABC):
             update.
         friends, absent_friends: those that add branches, and why any others do not.
         merged: the columns of `points.collections`, which hide branches of the same names.
+        as_in_format_3: whether branches are derived as they were for a run of that format or an earlier one.
     """
 
     kind: str
@@ -77,6 +79,7 @@ class Tree(ABC):
         self.friends: list[Friend] = []
         self.absent_friends: list[str] = []
         self.merged: dict[str, Recipe] = {}
+        self.as_in_format_3 = False
         self._by_path = dict(branches)
         self._times_stored = Counter(path for path, _ in branches)
         self._paths_by_name: dict[str, list[str]] = defaultdict(list)
@@ -245,10 +248,19 @@ class Tree(ABC):
 
     def read(self, name: str, start: int, stop: int) -> ak.Array:
         """The branch `name` from entry `start` up to, but not including, `stop`: `[entries, ...]`."""
-        depth = self.type_of(name).depth
+        self.type_of(name)
+        return self._within_limit(self._values, name, start, stop)
+
+    def read_unmerged(self, name: str, start: int, stop: int) -> ak.Array:
+        """As `read`, for a `name` that a column of `points.collections` may hide, from `start` to `stop`."""
+        return self._within_limit(self.raw, name, start, stop)
+
+    def _within_limit(
+        self, read: Callable[[str, int, int], ak.Array], name: str, start: int, stop: int
+    ) -> ak.Array:
         with reading(self.source, f"the branch {name!r} from entry {start}"):
-            array = self._values(name, start, stop)
-        sizes = values_per_entry(array, depth)
+            array = read(name, start, stop)
+        sizes = values_per_entry(array)
         if (sizes > MAX_VALUES_PER_ENTRY).any():
             entry = np.argmax(sizes > MAX_VALUES_PER_ENTRY)
             raise InputError(
@@ -256,6 +268,14 @@ class Tree(ABC):
                 f"{MAX_VALUES_PER_ENTRY:,}. Skim the file first."
             )
         return array
+
+    def may_have_nulls(self, name: str) -> bool:
+        """Whether the file says that the branch `name` can hold a null. No ROOT file does."""
+        return False
+
+    def recipe_of(self, name: str) -> Recipe | None:
+        """How the branch `name` is made of others; None if it is stored."""
+        return self.merged.get(name) or (None if self.is_stored(name) else self._recipe(name))
 
     def stored_under(self, name: str) -> list[str]:
         """The stored branches that `name` is made of."""
@@ -271,14 +291,6 @@ class Tree(ABC):
         own = [self._branch(name) for friend, name in holders if not friend]
         ends = self._block_ends(own) if own and self.entries else range(0, self.entries, 16_384)
         return pairwise(sorted({0, *(int(end) for end in ends if end < self.entries), self.entries}))
-
-
-def values_per_entry(array: ak.Array, depth: int) -> np.ndarray:
-    """How many numbers each entry of `array` holds inside its `depth` levels of lists: `[entries]`."""
-    if depth == 0:
-        return np.ones(len(array), np.int64)
-    counts = ak.num(array, axis=depth)
-    return np.asarray(ak.sum(counts, axis=1) if depth == 2 else counts)
 
 
 @contextmanager

@@ -19,14 +19,14 @@ class Outcome(NamedTuple):
 
     Attributes:
         status: [rows], as the ntuple has it.
-        mean, targets: [rows, channels] and [rows, targets], the means over draws; NaN where a row is not
+        mean, targets: the means over draws, [rows, channels] and [rows] for each target; NaN if a row is not
             scored.
         seen: what the fit of fractions takes.
     """
 
     status: np.ndarray
     mean: np.ndarray
-    targets: np.ndarray
+    targets: list[np.ndarray]
     seen: Seen
 
 
@@ -53,9 +53,12 @@ class ScoredChunk:
     def _outcome(self, sample: Sample, batches: Iterable[Scored], draws: int) -> Outcome:
         cells = np.full((1 + draws, len(sample)), -1, np.int16)
         mean = np.full((len(sample), len(self.scorer.model.channels)), np.nan, np.float32)
-        targets = np.full(sample.rows["targets"].shape, np.nan, np.float32)
+        targets = [
+            np.full(len(sample), np.nan, scale.dtype) for scale in self.scorer.model.inputs.target_scales
+        ]
         for scored in batches:
-            targets[scored.positions] = scored.regressed.mean
+            for column, target in zip(targets, scored.targets, strict=True):
+                column[scored.positions] = target.columns[""]
             cells[:, scored.positions] = scored.cells[: 1 + draws]
             mean[scored.positions] = scored.predictions.mean
         return Outcome(

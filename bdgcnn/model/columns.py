@@ -24,6 +24,7 @@ def ntuple_columns(chunk: ScoredChunk, save_draws: bool, systematics: bool) -> C
     scorer, events = chunk.scorer, chunk.events
     sample = events.sample
     columns = {"bdgcnn_status": chunk.status(sample)}
+    columns["bdgcnn_weight_factor"] = (events.restoring * events.held_out).astype(np.float32)
     if scorer.config.training.folds > 1:
         columns["bdgcnn_fold"] = sample.rows["fold"].copy()
     for name, example, unscored in _results(scorer.nothing(sample), save_draws):
@@ -47,11 +48,11 @@ def _under_systematics(chunk: ScoredChunk) -> dict[str, np.ndarray]:
             outcome = chunk.at((name, nuisance))
             columns[f"bdgcnn_status__{name}_{side}"] = outcome.status
             for kind, names, table in (
-                ("prob", config.channels if config.classifies else (), outcome.mean),
+                ("prob", config.channels if config.classifies else (), outcome.mean.T),
                 ("target", config.targets, outcome.targets),
             ):
                 columns |= {
-                    f"bdgcnn_{kind}_{own}__{name}_{side}": table[:, at].copy() for at, own in enumerate(names)
+                    f"bdgcnn_{kind}_{own}__{name}_{side}": table[at].copy() for at, own in enumerate(names)
                 }
     return columns
 
@@ -64,18 +65,11 @@ def _results(scored: Scored, save_draws: bool) -> Iterator[tuple[str, np.ndarray
     if scorer.model.reference:
         yield "bdgcnn_ood_score", scored.ood_scores, np.nan
         yield "bdgcnn_ood_pvalue", scored.ood_pvalues, np.nan
-    for at, name in enumerate(scorer.config.targets):
-        for suffix, table in target_tables(scored).items():
-            yield f"bdgcnn_target_{name}{suffix}", table[:, at], np.nan
+    for name, target in zip(scorer.config.targets, scored.targets, strict=True):
+        for suffix, values in target.columns.items():
+            yield f"bdgcnn_target_{name}{suffix}", values, np.nan
         if save_draws:
-            yield f"bdgcnn_draws_target__{name}", scored.regressed.means[:, :, at].T, np.nan
-
-
-def target_tables(scored: Scored) -> dict[str, np.ndarray]:
-    """[rows, targets] of the `scored` rows for each kind of a target's column, by the suffix of its name."""
-    records = scored.targets
-    tables = {"": records["mean"], "_std": records["error"], "_std_epistemic": scored.regressed.epistemic}
-    return tables | ({"_low": records["low"], "_high": records["high"]} if scored.scorer.has_sets else {})
+            yield f"bdgcnn_draws_target__{name}", target.draws.T, np.nan
 
 
 def _of_channels(scored: Scored, save_draws: bool) -> Iterator[tuple[str, np.ndarray, float]]:

@@ -13,15 +13,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bdgcnn.config import Config, dump_config, validate
-from bdgcnn.data.provenance import Provenance, SeenEvents
+from bdgcnn.config import dump_config, validate
+from bdgcnn.config.schema import SplitSection
+from bdgcnn.data.provenance import Provenance
 from bdgcnn.data.ranges import Distributions
 from bdgcnn.data.scaling import Scaling
-from bdgcnn.data.splits import TRAIN
+from bdgcnn.data.seen import SeenSample
+from bdgcnn.data.target_scale import TargetScale
 from bdgcnn.errors import InputError
 from bdgcnn.model.devices import pick_device
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.model.members import Member, layer_priors
+from bdgcnn.model.migrations import migrated
 from bdgcnn.model.model import Model
 from bdgcnn.model.reference import Reference
 from bdgcnn.model.run import RUN_FILES, Run
@@ -31,7 +34,7 @@ from bdgcnn.stats.conformal import CalibrationEvents, Conformal
 from bdgcnn.stats.unusual import Usual
 from bdgcnn.version import __version__
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 CHECKPOINT = "checkpoint.pt"
 _MEMBER_KEYS = ("seed", "model", "posterior")
 # The stored arrays, by group. These names are part of the format.
@@ -47,7 +50,6 @@ _ARRAYS = {
         "target_means",
         "target_widths",
     ),
-    "seen": ("identities", "contents", "splits", "folds", "inherited"),
     "usual": ("mean", "std"),
     "distributions": ("edges", "shares"),
 }
@@ -55,8 +57,9 @@ _SCALINGS = {
     "points": "point_scaling",
     "events": "event_scaling",
     "pairs": "pair_scaling",
-    "targets": "target_scaling",
 }
+_SEEN_FACTS = ("event_id", "trains_on_test", "has_dropped_rows")
+_SEEN_ARRAYS = ("content_hashes", "splits", "folds", "split_hashes", "outlines", "channels", "identities")
 
 GivenRun = Run | str | Path
 
@@ -86,10 +89,12 @@ def _stored_weights(model: Model) -> dict[str, Tensor]:
 def _stored_events(run: Run) -> dict[str, np.ndarray]:
     assert run.model.reference
     arrays = {f"reference.{index}": known for index, known in run.model.reference.embeddings.items()}
-    parts = (run.model.calibration, run.provenance.seen, run.model.usual, run.model.distributions)
+    parts = (run.model.calibration, run.model.usual, run.model.distributions)
     for (group, names), part in zip(_ARRAYS.items(), parts, strict=True):
         if part:
             arrays |= {f"{group}.{name}": getattr(part, name) for name in names}
+    for at, sample in enumerate(run.provenance.seen):
+        arrays |= {f"seen.{at}.{name}": getattr(sample, name) for name in _SEEN_ARRAYS}
     return {key: np.ascontiguousarray(array) for key, array in arrays.items() if array is not None}
 
 
@@ -111,6 +116,11 @@ def _describe_run(run: Run) -> dict[str, Any]:
         "thresholds": dict(zip(run.channels.names, thresholds, strict=True)),
         "members": [_describe_member(member) for member in run.model.members],
         "sample": run.provenance.as_json(),
+        "seen": [
+            {"split": sample.split.model_dump(), **{key: getattr(sample, key) for key in _SEEN_FACTS}}
+            for sample in run.provenance.seen
+        ],
+        "target_scales": [asdict(scale) for scale in inputs.target_scales],
         "scaling": {name: asdict(getattr(inputs, field)) for name, field in _SCALINGS.items()},
         "config": config.model_dump(mode="json"),
     }
@@ -139,6 +149,9 @@ def _hash(description: dict[str, Any], weights: bytes, events: bytes) -> str:
         deciding += [config["posterior"]["draws"], config["conformal"], config["ood"]]
         deciding += [config["targets"], description["width_factors"]]
         deciding += [config["data"][key] for key in ("cut", "objects", "observers", "event_id", "split")]
+    if description["format_version"] >= 4:
+        deciding += [description["seen"], description["target_scales"], config["data"]["as_in_format_3"]]
+        deciding += [config["data"]["arithmetic"]]
     text = json.dumps([deciding, description["temperature"], description["scaling"]])
     return hashlib.sha256(text.encode() + weights + events).hexdigest()
 
@@ -146,36 +159,6 @@ def _hash(description: dict[str, Any], weights: bytes, events: bytes) -> str:
 def _group(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
     """The arrays whose keys start with `prefix`, under the rest of each key."""
     return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
-
-
-def _from_format_1(arrays: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
-    """Format 1's arrays as format 2's. It kept only the true channel's probability of a calibration event."""
-    true = arrays.pop("calibration.true_probabilities")
-    channels = arrays["calibration.channels"]
-    probabilities = np.full((*true.shape, len(config.channels)), np.nan, np.float32)
-    probabilities[:, np.arange(len(channels)), channels] = true
-    return arrays | {
-        "calibration.probabilities": probabilities,
-        "calibration.observers": np.full((len(channels), len(config.data.observers)), np.nan, np.float32),
-        "calibration.content_hashes": np.zeros(len(channels), np.uint64),
-        "calibration.distances": np.zeros((0, len(channels)), np.float32),
-        "fitted.inherited": np.zeros(0, np.uint64),
-    }
-
-
-def _from_format_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Format 2's arrays as format 3's.
-
-    It did not keep each event's split. One found by content alone is taken for a training event.
-    """
-    contents = np.union1d(arrays["fitted.by_content"], arrays["fitted.inherited"])
-    return arrays | {
-        "seen.identities": arrays["fitted.by_content_and_id"],
-        "seen.contents": contents,
-        "seen.splits": np.full(len(contents), TRAIN, np.int8),
-        "seen.folds": np.zeros(len(contents), np.int8),
-        "seen.inherited": arrays["fitted.inherited"],
-    }
 
 
 def as_run(run: GivenRun, device: str | None) -> Run:
@@ -236,6 +219,12 @@ def _load_scaling(stored: dict[str, list[float]]) -> Scaling:
     return Scaling(**{key: np.array(values, np.float32) for key, values in stored.items()})
 
 
+def _load_seen(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> SeenSample:
+    event_id = None if facts["event_id"] is None else tuple(facts["event_id"])
+    split = SplitSection.model_validate(facts["split"])
+    return SeenSample(event_id, split, facts["trains_on_test"], facts["has_dropped_rows"], **arrays)
+
+
 def load(run: str | Path, device: str = "auto") -> Run:
     """Open a run folder, of this release or an earlier one.
 
@@ -253,20 +242,19 @@ def load(run: str | Path, device: str = "auto") -> Run:
         log.warning(
             "A training into %s is unfinished. This is the model that was last saved whole there.", folder
         )
+    description, arrays = migrated(description, safetensors.numpy.load(events))
     origin = str(folder / "run.json")
     config = validate(description["config"], origin)
     members = _load_members(description, weights, history, origin, target)
     scalings = {_SCALINGS[name]: _load_scaling(own) for name, own in description["scaling"].items()}
-    arrays = safetensors.numpy.load(events)
-    if description["format_version"] == 1:
-        arrays = _from_format_1(arrays, config)
-    if description["format_version"] <= 2:
-        arrays = _from_format_2(arrays)
+    target_scales = tuple(TargetScale.from_json(scale) for scale in description["target_scales"])
     distributions = _group(arrays, "distributions.")
-    seen = SeenEvents(**_group(arrays, "seen."))
+    seen = tuple(
+        _load_seen(facts, _group(arrays, f"seen.{at}.")) for at, facts in enumerate(description["seen"])
+    )
     embeddings = {int(index): known for index, known in _group(arrays, "reference.").items()}
     model = Model(
-        inputs=Inputs(config, **scalings),
+        inputs=Inputs(config, **scalings, target_scales=target_scales),
         members=tuple(members),
         temperature=description["temperature"],
         class_priors=description["class_priors"],
@@ -277,4 +265,4 @@ def load(run: str | Path, device: str = "auto") -> Run:
         hash=description["model_hash"],
         width_factors=tuple(description.get("width_factors", ())),
     )
-    return Run(folder, model, Provenance.from_json(description["sample"], config.data, seen))
+    return Run(folder, model, Provenance.from_json(description["sample"], seen))

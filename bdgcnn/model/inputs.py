@@ -10,6 +10,7 @@ from torch import Tensor
 from bdgcnn.config import Config
 from bdgcnn.data.sample import Sample
 from bdgcnn.data.scaling import LINEAR_RANGE, NO_SCALING, Scaling
+from bdgcnn.data.target_scale import TargetScale, wrapped
 from bdgcnn.model.pairs import joins_two, pair_values, scaled_pairs
 from bdgcnn.nn.architecture import GRID_TOLERANCE
 from bdgcnn.nn.backends.checked import first_graph
@@ -30,14 +31,14 @@ class Inputs:
         config: names the coordinates, the point features and the event features.
         point_scaling: of the points' columns: the coordinates, then the features.
         event_scaling, pair_scaling: of the event features, and of the edges' features.
-        target_scaling: of each target over its reference.
+        target_scales: one for each target.
     """
 
     config: Config
     point_scaling: Scaling
     event_scaling: Scaling
     pair_scaling: Scaling = NO_SCALING
-    target_scaling: Scaling = NO_SCALING
+    target_scales: tuple[TargetScale, ...] = ()
 
     def clouds(self, batch: Sample, device: torch.device = CPU) -> Clouds:
         """The scaled clouds of a `batch` from `Sample.take`, on `device`."""
@@ -78,23 +79,48 @@ class Inputs:
             joins_two(graph)
         ].numpy()
 
+    def true_targets(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, targets]: the truths of those `rows` as `Regressed` takes them; NaN if not known."""
+        truths = np.empty(rows["targets"].shape)
+        for at, scale in enumerate(self.target_scales):
+            truths[:, at] = scale.transformed(rows["targets"][:, at], rows["references"][:, at])
+        return truths
+
+    def _of_targets(self, name: str) -> np.ndarray:
+        return np.array([getattr(scale, name) for scale in self.target_scales], float)
+
+    @property
+    def periods(self) -> np.ndarray:
+        """[targets]: the period of each angle, and 0 for the others."""
+        return self._of_targets("period")
+
+    def _factors(self, rows: np.ndarray) -> np.ndarray:
+        factors = np.empty(rows["references"].shape)
+        for at, scale in enumerate(self.target_scales):
+            factors[:, at] = scale.factors(rows["references"][:, at])
+        return factors
+
     def scaled_targets(self, rows: np.ndarray) -> np.ndarray:
         """[rows, targets]: what the network is to predict for those `rows`; NaN where it is not known."""
-        return (
-            rows["targets"] / rows["references"] - self.target_scaling.centre
-        ) / self.target_scaling.spread
+        centred = self.true_targets(rows) / self._factors(rows) - self._of_targets("centre")
+        return (centred / self._of_targets("spread")).clip(-1e30, 1e30)
 
     def regressed(self, outputs: np.ndarray, rows: np.ndarray) -> Regressed:
-        """What the `outputs[draws, rows, 2 × targets]` say of those `rows`, in the targets' units."""
-        means, raw = np.split(outputs, 2, axis=2)
-        centre, spread = self.target_scaling.centre, self.target_scaling.spread
-        means = (means * spread + centre) * rows["references"]
+        """What the `outputs[draws, rows, ·]` after the logits say of the targets of those `rows`."""
+        count, is_periodic = len(self.target_scales), self.periods > 0
+        means, raw, cosines = np.split(outputs.copy(), [count, 2 * count], axis=2)
+        angles = np.arctan2(means[:, :, is_periodic], cosines)
+        direction = np.arctan2(np.sin(angles).mean(axis=0), np.cos(angles).mean(axis=0))
+        # Around their common direction, the draws can be averaged like any numbers.
+        means[:, :, is_periodic] = direction + wrapped(angles - direction)
+        means = (means * self._of_targets("spread") + self._of_targets("centre")) * self._factors(rows)
         widths = np.exp(LOG_WIDTH_LIMIT * np.tanh(raw / LOG_WIDTH_LIMIT)) * self.target_units(rows)
-        return Regressed(means.astype(np.float32), widths.astype(np.float32))
+        dtype = np.result_type(np.float32, *(scale.dtype for scale in self.target_scales))
+        return Regressed(means.astype(dtype), widths.astype(np.float32), self.periods)
 
     def target_units(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, targets]: what a step of 1 in a scaled target is worth in each of those `rows`."""
-        return self.target_scaling.spread * np.abs(rows["references"])
+        """[rows, targets]: what a step of 1 in a scaled target is worth to `Regressed` in those `rows`."""
+        return (self._of_targets("spread") * np.abs(self._factors(rows))).astype(np.float32)
 
 
 def scaled(values: Tensor, scaling: Scaling) -> Tensor:

@@ -21,8 +21,7 @@ def build_network(config: Config, seed: int) -> BayesianDGCNN:
         torch.default_generator.manual_seed(seed)
         network = BayesianDGCNN(
             len(config.points.features),
-            # After the logits come each target's mean, and then the logarithms of their widths.
-            len(config.channels) + 2 * len(config.targets),
+            len(config.channels) + config.target_outputs,
             pair_features=len(config.points.pairs.expressions),
             event_features=len(config.event_features),
             initial_sigma=config.posterior.initial_sigma,

@@ -102,7 +102,7 @@ class Draws:
             yield Outputs(batch, positions, logits, inputs.regressed(of_targets, batch.rows), joined)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Model:
     """A trained and calibrated posterior.
 
@@ -130,6 +130,9 @@ class Model:
     distributions: Distributions | None
     hash: str
     width_factors: tuple[float, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.hash[:12]}: {self.description}>"
 
     @property
     def config(self) -> Config:

@@ -4,7 +4,9 @@ import json
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,23 +17,28 @@ import numpy as np
 from bdgcnn.config import Config, with_settings
 from bdgcnn.config.channels import Channels
 from bdgcnn.config.mix import GivenMix, read_mix
+from bdgcnn.data.fingerprints import fingerprints_of
 from bdgcnn.data.provenance import Provenance
 from bdgcnn.data.ranges import InputCheck
+from bdgcnn.data.seen import SeenSample
 from bdgcnn.data.splits import CALIBRATION, TEST, TRAIN, VALIDATION, among
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
+from bdgcnn.io.arrays import is_lazy
 from bdgcnn.io.finding import find_sources, given_sources
 from bdgcnn.io.opening import open_tree
 from bdgcnn.io.sources import Files, Source
 from bdgcnn.model.chunks import ScoredChunk
 from bdgcnn.model.columns import ntuple_columns
+from bdgcnn.model.lazy import predict_lazily
 from bdgcnn.model.model import Model
 from bdgcnn.model.scoring import Scorer
+from bdgcnn.progress import log
 
 RUN_FILES = ("run.json", "model.safetensors", "events.safetensors", "history.json", "resolved_config.yaml")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """A trained model with its folder: what `bdgcnn.train` and `bdgcnn.load` return.
 
@@ -44,6 +51,10 @@ class Run:
     folder: Path
     model: Model
     provenance: Provenance
+
+    def __repr__(self) -> str:
+        predicts = [*(self.channels.names if self.config.classifies else ()), *self.config.targets]
+        return f"<Run {self.folder}: {self.model.description}; {', '.join(predicts)}; {self.model_hash[:12]}>"
 
     @property
     def config(self) -> Config:
@@ -91,7 +102,8 @@ class Run:
         """Score events in memory. Returns the columns that `bdgcnn.predict` would write, entry by entry.
 
         Args:
-            events: its fields are the branches, as from uproot's `tree.arrays()`.
+            events: its fields are the branches, as from uproot's `tree.arrays()`; or coffea's NanoEvents. An
+                array of dask-awkward gives a lazy result.
             draws: how many networks to draw from the posterior; by default the run's number.
             save_draws: also give each draw's probabilities.
             score_fitted: also score the rows that the network was trained on.
@@ -101,12 +113,19 @@ class Run:
             settings: changes to the run's config, each "key=VALUE" as for `--set`.
         """
         scorer = self.scorer(with_settings(self.config, settings), draws, alpha, priors)
+        predict = partial(self._predict, scorer, save_draws, score_fitted, systematics)
+        return predict_lazily(events, predict) if is_lazy(events) else predict(events)
+
+    def _predict(
+        self, scorer: Scorer, save_draws: bool, score_fitted: bool, systematics: bool, events: Any
+    ) -> ak.Array:
         stream = self.to_predict([Source.in_memory(events)], scorer, score_fitted, systematics)
         findings = stream.new_findings(uses_weights=False)
         chunks = chain([stream.files[0].example], stream.read("scoring", findings))
         parts = [ntuple_columns(ScoredChunk(scorer, chunk), save_draws, systematics) for chunk in chunks]
         columns = ak.concatenate([ak.Array(part) for part in parts])
-        findings.log("Events")
+        if len(columns):
+            findings.log("Events")
         return columns
 
     def scorer(
@@ -184,7 +203,7 @@ class Run:
             rows = events.sample.rows[events.chosen]
             if (rows["observers"][:, 0] != 1).any():
                 raise InputError(f"It keeps events that the run's own cut, {own.data.cut!r}, drops.")
-            splits = self.provenance.splits_by_id(rows["event_hash"])
+            splits = self.provenance.own_splits(rows)
             passing.append(rows["content_hash"][splits == CALIBRATION])
         flags = among(np.sort(np.concatenate(passing)), hashes)
         if not flags.any():
@@ -207,6 +226,30 @@ class Run:
         scalings = (self.model.inputs.point_scaling, self.model.inputs.event_scaling)
         return InputCheck(self.config.input_names, scalings, self.model.distributions, sources)
 
+    @cached_property
+    def provenance_with_ids(self) -> Provenance:
+        """Its provenance, with the ids that formats 1 to 3 did not record, if its files are still there."""
+        *earlier, last = self.provenance.seen
+        if last.split_hashes is not None or not last.event_id:
+            return self.provenance
+        config = self.config.without_sets.with_data(observers=()).replace(systematics={})
+        with suppress(InputError):
+            if (stream := EventStream.of_config(config)).is_of(self.provenance):
+                parts = [
+                    fingerprints_of(events.sample.rows) for events in stream.read("reading the run's ids")
+                ]
+                rows = np.concatenate(parts)
+                seen = SeenSample.of(
+                    rows, self.provenance.own_splits(rows), config, last.trains_on_test, True
+                )
+                return replace(self.provenance, seen=(*earlier, seen))
+        log.warning(
+            "%s did not record its events' ids, and its files are gone or changed. It cannot notice if these "
+            "are its own events, digitised again.",
+            self.folder,
+        )
+        return self.provenance
+
     def stream(self, sources: Sequence[Source], config: Config, **options: Any) -> EventStream:
         """The checked stream of some files, which knows this run's events and inputs.
 
@@ -216,7 +259,9 @@ class Run:
             **options: the other attributes of `EventStream`.
         """
         options.setdefault("needs_dropped_rows", not config.data.has_cut(self.config.data.cut))
-        options.update(provenance=self.provenance, input_check=self.input_check)
+        is_new_simulation = options["labelled"] and not options.get("only_test_split")
+        provenance = self.provenance_with_ids if is_new_simulation else self.provenance
+        options.update(provenance=provenance, input_check=self.input_check)
         return EventStream(sources, config, **options).check()
 
     def to_predict(
@@ -259,27 +304,44 @@ class Run:
     def labelled_sources(self, files: Files | None, config: Config) -> list[Source]:
         """The labelled `files`, or else those of `config`.
 
-        A file that the run knew as one channel keeps that, wherever it now is.
+        A file of the run keeps its channel and its normalisation, wherever it now is.
         """
         if files is None:
             return find_sources(config.data.files, config.data)
         if config.data.files != self.config.data.files:
             raise InputError("Name the files either as arguments or with --set data.files, not both.")
         sources = given_sources(files, config.data)
-        if not any(file.channel for file in self.provenance.files):
+        if not any(group.channel or group.cross_section for group in self.config.data.files):
             return sources
-        return [replace(source, channel=self._channel_of(source, config)) for source in sources]
+        known = []
+        for source in sources:
+            with open_tree(source, config.data.tree) as tree:
+                known.append(self.as_known(source, tree.uuid, is_alone=len(sources) == 1))
+        return known
 
-    def _channel_of(self, source: Source, config: Config) -> str | None:
-        with open_tree(source, config.data.tree) as root:
-            channels = {file.channel for file in self.provenance.files if file.uuid == root.uuid}
-        if len(channels) != 1:
+    def as_known(self, source: Source, uuid: str, is_alone: bool) -> Source:
+        """A labelled `source` with the channel and normalisation that the run gave the file of that `uuid`.
+
+        If the run gave its files those and does not know this one, it raises InputError. But a file that
+        `is_alone` needs no normalisation.
+        """
+        groups = self.config.data.files
+        listed = [group for group, own in zip(groups, self.provenance.uuids, strict=True) if own == uuid]
+        if len({source.as_listed_in(group) for group in listed}) == 1:
+            return source.as_listed_in(listed[0])
+        if any(group.channel for group in groups):
             raise InputError(
                 f"{self.folder} was trained on files of one class each, and does not know {source}. In place "
                 "of FILE, give --set 'data.files=[{files: FILE, channel: NAME}]', or --set data.files=FILE "
                 "if data.label holds its labels."
             )
-        return channels.pop()
+        if groups[0].cross_section and not is_alone:
+            raise InputError(
+                f"{self.folder} has samples with cross-sections, and does not know that of {source}. "
+                "In place of the files, give --set 'data.files=[{files: FILE, cross_section: X, "
+                "sum_of_weights: S}, ...]', or --set 'data.files=[FILE, ...]' if they need none."
+            )
+        return source
 
 
 def by_name(runs: Sequence[Run]) -> dict[str, Run]:

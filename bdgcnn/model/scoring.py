@@ -20,6 +20,7 @@ from bdgcnn.errors import InputError
 from bdgcnn.model.devices import SCORING_PRECISION, describe_device
 from bdgcnn.model.members import draw_places
 from bdgcnn.model.model import Draws, Model
+from bdgcnn.model.targets import TargetValues, target_values
 from bdgcnn.progress import log
 from bdgcnn.stats.conformal import Conformal
 from bdgcnn.stats.performance import Scoreboard
@@ -97,7 +98,9 @@ class Scorer:
         known, kept = model.calibration, self._passing
         self.intervals = None
         if known.targets is not None and known.target_means is not None and known.target_widths is not None:
-            regressed = Regressed(known.target_means[:, kept], known.target_widths[:, kept])
+            regressed = Regressed(
+                known.target_means[:, kept], known.target_widths[:, kept], model.inputs.periods
+            )
             self.intervals = Intervals(
                 regressed, known.targets[kept], known.weights_for(self.mix)[kept], self.draws
             )
@@ -243,7 +246,7 @@ class Scored:
         scorer: what scored it.
         batch, positions: its rows, and where they are in the sample that it was taken from.
         at_training_mix: the probabilities [draws, rows, channels], before `--priors` reweights them.
-        regressed: the targets.
+        regressed: the targets, with calibrated widths.
         embeddings: as `Outputs` has them.
     """
 
@@ -274,21 +277,21 @@ class Scored:
         """Record the `chosen` events on `board`. Each must be in a channel."""
         observer = None if self._observer is None else self._observer[chosen]
         predictions = Predictions(self.predictions.draws[:, chosen])
-        board.add(predictions, self.pvalues[chosen], self.batch.rows[chosen], observer, self.targets[chosen])
+        records = np.zeros(self.regressed.mean.shape, RECORD)
+        for at, target in enumerate(self.targets):
+            records[:, at] = target.records
+        board.add(predictions, self.pvalues[chosen], self.batch.rows[chosen], observer, records[chosen])
 
     @cached_property
-    def targets(self) -> np.ndarray:
-        """[rows, targets]: a `RECORD` of each. Its interval is NaN if there are no conformal sets."""
+    def targets(self) -> list[TargetValues]:
+        """Each target, in its own units. It has an interval only if there are conformal sets."""
         scorer = self.scorer
-        records = np.full(self.regressed.mean.shape, np.nan, RECORD)
-        records["truth"], records["mean"], records["error"] = (
-            self.batch.rows["targets"],
-            self.regressed.mean,
-            self.regressed.total,
+        ends = (
+            scorer.intervals.ends(self.regressed, scorer.alpha)
+            if scorer.intervals and scorer.has_sets
+            else ()
         )
-        if scorer.intervals and scorer.has_sets:
-            records["low"], records["high"] = scorer.intervals.ends(self.regressed, scorer.alpha)
-        return records
+        return target_values(scorer.model.inputs.target_scales, self.regressed, ends, self.batch.rows)
 
     @cached_property
     def ood_scores(self) -> np.ndarray:

@@ -7,8 +7,9 @@ import numpy as np
 import onnxruntime
 import torch
 
+from bdgcnn.config import Config
+from bdgcnn.data.target_scale import wrapped
 from bdgcnn.errors import JobError
-from bdgcnn.model.columns import target_tables
 from bdgcnn.model.model import Draws
 from bdgcnn.model.scoring import Scored, Scorer
 from bdgcnn.nn import Clouds
@@ -94,34 +95,35 @@ def check_model(model: bytes, scorer: Scorer, events: Sequence[Event], cmssw: bo
     average = np.mean(differences)
     if average > MAX_AVERAGE_DIFFERENCE:
         raise _refusal(f"so many neighbours are tied that probabilities differ by {average:.2g} on average")
-    _check_unscored(exported, max(events, key=lambda event: count_points(event.points)))
+    _check_unscored(exported, max(events, key=lambda event: count_points(event.points)), scorer.config)
     return Agreement(len(events), swapped, float(max(differences)))
 
 
 def _misses(outputs: Values, scored: Scored) -> np.ndarray:
-    """[draws]: how far the `outputs` are from predict's. A target counts in units of `_target_scales`."""
+    """[draws]: how far the `outputs` are from predict's. A target counts as in `_target_misses`."""
     misses = [np.abs(outputs.get("draws", 1) - scored.predictions.draws[:, 0]).max(axis=1)]
-    for at, (name, scale) in enumerate(
-        zip(scored.scorer.config.targets, _target_scales(scored), strict=True)
-    ):
-        misses.append(np.abs(outputs[f"target_{name}_draws"] - scored.regressed.means[:, 0, at]) / scale)
+    for at, (name, target) in enumerate(zip(scored.scorer.config.targets, scored.targets, strict=True)):
+        misses.append(_target_misses(outputs[f"target_{name}_draws"], target.draws[:, 0], scored, at))
     return np.max(misses, axis=0)
 
 
-def _target_scales(scored: Scored) -> np.ndarray:
-    """[targets]: sizes beside which the rounding of one event's results is as small as a probability's."""
-    units = scored.scorer.model.inputs.target_units(scored.batch.rows)
-    return (units + scored.regressed.total + np.abs(scored.regressed.mean) / 10)[0]
+def _target_misses(exported: np.ndarray, predicted: np.ndarray, scored: Scored, at: int) -> np.ndarray:
+    """How far two results for one event's target are apart, in units that round as a probability does."""
+    target, scale = scored.targets[at], scored.scorer.model.inputs.target_scales[at]
+    with np.errstate(invalid="ignore"):
+        differences = wrapped(exported.astype(float) - predicted, scale.period)
+    rows = scored.batch.rows
+    slope = scale.slopes(scored.regressed.mean[:, at].astype(float), rows["references"][:, at])
+    size = scored.scorer.model.inputs.target_units(rows)[:, at] * slope + target.columns["_std"]
+    size = size + (0 if scale.needs_doubles else np.abs(predicted) / 10)
+    are_equal = (exported == predicted) | (np.isnan(exported) & np.isnan(predicted))
+    return np.where(are_equal, 0, np.abs(differences) / size)
 
 
 def _check_targets(outputs: Values, scored: Scored, event: Event) -> None:
-    for at, (name, scale) in enumerate(
-        zip(scored.scorer.config.targets, _target_scales(scored), strict=True)
-    ):
-        for suffix, table in target_tables(scored).items():
-            if not np.isclose(
-                outputs[f"target_{name}{suffix}"], table[0, at], rtol=0, atol=10 * TOLERANCE * scale
-            ):
+    for at, (name, target) in enumerate(zip(scored.scorer.config.targets, scored.targets, strict=True)):
+        for suffix, values in target.columns.items():
+            if not _target_misses(outputs[f"target_{name}{suffix}"], values, scored, at) <= 10 * TOLERANCE:
                 raise _refusal(f"its output 'target_{name}{suffix}' differs for {event.origin}")
 
 
@@ -164,9 +166,9 @@ def _check_summaries(outputs: Values, scorer: Scorer, event: Event) -> None:
             raise _refusal(f"its output {name!r} differs for {event.origin}")
 
 
-def _check_unscored(exported: Exported, event: Event) -> None:
+def _check_unscored(exported: Exported, event: Event, config: Config) -> None:
     """Check that the model refuses to score `event` once its points are gone or a value is not finite."""
-    for fault, points, event_features in _faulty_inputs(event):
+    for fault, points, event_features in _faulty_inputs(event, config):
         outputs = exported(points, event_features)
         pred = outputs.pop("pred", np.int32(-1))
         inset = outputs.pop("inset", np.False_)
@@ -174,13 +176,13 @@ def _check_unscored(exported: Exported, event: Event) -> None:
             raise _refusal(f"it scores an event with {fault}")
 
 
-def _faulty_inputs(event: Event) -> Iterator[tuple[str, Values, Values]]:
+def _faulty_inputs(event: Event, config: Config) -> Iterator[tuple[str, Values, Values]]:
     points, features = event.points, event.event_features
     yield "no points", take_points(points, slice(0)), features
     for value in (np.nan, np.inf, -np.inf):
         for text, values in points.items():
             yield f"{value} in {text}", points | {text: np.append(values[:-1], value)}, features
-        for text in features:
+        for text in features if config.needs_references else config.event_features:
             yield f"{value} in {text}", points, features | {text: np.array([value])}
 
 

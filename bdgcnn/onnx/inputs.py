@@ -62,7 +62,7 @@ class Cloud:
         features: [n, features], scaled.
         event_features: [event features], scaled; None if the run has none.
         pair_ends: [n, ·], the columns that pair features are made of.
-        references: [targets], what each is regressed as a ratio to; None if the run has no target.
+        references: [targets], doubles: what each is a ratio to, or NaN. None if the run has no target.
         size: [1], holding n.
         is_scored: [1]. If it is false, the cloud is one stand-in point, and its results are discarded.
     """
@@ -112,9 +112,13 @@ def prepare_cloud(graph: Graph, inputs: Inputs, doubles: dict[str, str]) -> Clou
             doubles[EVENT_PREFIX + own.ratio_to] if own.ratio_to else unit
             for own in inputs.config.targets.values()
         ]
-        references = graph.cast(graph.op("Concat", *given_as, axis=0), np.float32)
-        # Over itself, a reference that is 0 or not finite gives NaN.
-        conditions.append(_all_finite(graph, graph.op("Div", references, references)))
+        references = graph.op("Concat", *given_as, axis=0)
+        # Over itself, a reference that is 0 or not finite gives NaN, and any other 1.
+        rounded = graph.cast(references, np.float32)
+        usable = graph.op("Div", rounded, rounded)
+        references = graph.op("Mul", references, graph.cast(usable, np.float64))
+        if inputs.config.needs_references:
+            conditions.append(_all_finite(graph, usable))
     if FOLD in doubles:
         is_fold = graph.op(
             "Equal",

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 from onnx import ModelProto, ValueInfoProto, helper
 
+from bdgcnn.errors import InputError
 from bdgcnn.expressions import needs
 from bdgcnn.model.scoring import Scorer
 from bdgcnn.onnx.graph import IR_VERSION, OPSET, Graph, declare
@@ -25,6 +26,12 @@ def build_model(scorer: Scorer, cmssw: bool) -> ModelProto:
     """
     graph = Graph()
     config = scorer.model.config
+    for name, scale in zip(config.targets, scorer.model.inputs.target_scales, strict=True):
+        if cmssw and scale.needs_doubles:
+            raise InputError(
+                f"--cmssw has only floats, which would round the target {name}. Train with a constant or "
+                "another branch subtracted from it."
+            )
     inputs, doubles = declare_inputs(graph, config, cmssw)
     cloud = prepare_cloud(graph, scorer.model.inputs, doubles)
     if config.training.folds == 1:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from bdgcnn.model.scoring import Scorer
 from bdgcnn.onnx.graph import Graph
 from bdgcnn.onnx.inputs import Cloud
-from bdgcnn.stats.regression import LOG_WIDTH_LIMIT
+from bdgcnn.onnx.targets import target_outputs
 
 
 @dataclass(frozen=True)
@@ -39,43 +39,12 @@ def summaries(graph: Graph, outputs: str, cloud: Cloud, scorer: Scorer) -> list[
         draws = graph.op("Softmax", graph.op("Div", logits, graph.constant(scorer.model.temperature)), axis=1)
         found += _of_channels(graph, draws, cloud.is_scored, scorer)
     for at, name in enumerate(scorer.config.targets):
-        for suffix, value in _of_target(graph, outputs, cloud, scorer, at).items():
-            tensor = graph.op("Where", cloud.is_scored, value, graph.constant(np.nan))
+        dtype = scorer.model.inputs.target_scales[at].dtype
+        for suffix, value in target_outputs(graph, outputs, cloud, scorer, at).items():
+            tensor = graph.op("Where", cloud.is_scored, value, graph.constant(np.nan, np.float64))
             shape = [scorer.draws if suffix == "_draws" else 1]
-            found.append(Output(f"target_{name}{suffix}", tensor, np.float32, shape))
+            found.append(Output(f"target_{name}{suffix}", graph.cast(tensor, dtype), dtype, shape))
     return found
-
-
-def _of_target(graph: Graph, outputs: str, cloud: Cloud, scorer: Scorer, at: int) -> dict[str, str]:
-    """`Inputs.regressed`, `Regressed` and `Intervals` for one target, by each output's suffix."""
-    assert cloud.references
-    assert scorer.intervals
-    scaling, limit = scorer.model.inputs.target_scaling, graph.constant(LOG_WIDTH_LIMIT)
-    first, count = len(scorer.model.channels), len(scorer.config.targets)
-    reference = graph.pick(cloud.references, [at], 0)
-    unit = graph.op("Mul", reference, graph.constant(scaling.spread[at]))
-    # The centre is added last, so that rounding does not eat the spread of a target far from 0.
-    centre = graph.op("Mul", reference, graph.constant(scaling.centre[at]))
-    means = graph.op("Mul", graph.pick(outputs, first + at, 1), unit)
-    raw = graph.op("Div", graph.pick(outputs, first + count + at, 1), limit)
-    widths = graph.op("Exp", graph.op("Mul", graph.op("Tanh", raw), limit))
-    widths = graph.op("Mul", graph.op("Mul", widths, unit), graph.constant(scorer.model.width_factors[at]))
-
-    def of_first(draws: int) -> tuple[str, str, str]:
-        own, own_widths = (graph.pick(part, range(draws), 0) for part in (means, widths))
-        mean = graph.mean(own, 0, keep=True)
-        steps = graph.op("Sub", own, mean)
-        between, within = (
-            graph.mean(graph.op("Mul", part, part), 0, keep=True) for part in (steps, own_widths)
-        )
-        total = graph.op("Sqrt", graph.op("Add", between, within))
-        return graph.op("Add", mean, centre), total, graph.op("Sqrt", between)
-
-    found = dict(zip(("", "_std", "_std_epistemic"), of_first(scorer.draws), strict=True))
-    mean, total, _ = of_first(scorer.intervals.draws)
-    reach = graph.op("Mul", total, graph.constant(scorer.intervals.reaches(scorer.alpha)[at]))
-    ends = {"_low": graph.op("Sub", mean, reach), "_high": graph.op("Add", mean, reach)}
-    return found | ends | {"_draws": graph.op("Add", means, centre)}
 
 
 def _of_channels(graph: Graph, draws: str, is_scored: str, scorer: Scorer) -> list[Output]:

@@ -1,6 +1,6 @@
 """The report on labelled events: its numbers, its page and its figures."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bdgcnn.config import Config
+from bdgcnn.data.event_weights import is_normalised
 from bdgcnn.data.sample import Tally
 from bdgcnn.data.streams import Findings
 from bdgcnn.errors import InputError
@@ -84,7 +85,22 @@ class Report:
     @property
     def warnings(self) -> list[str]:
         """What the user should know of the scorer and of the events."""
-        return self.scorer.warnings + self.findings.warnings
+        return [*self.scorer.warnings, *self.findings.warnings, *self.worse_than_baseline()]
+
+    def worse_than_baseline(self) -> Iterator[str]:
+        """A warning for each target that its `ratio_to` alone gives more precisely."""
+        for (name, spec), target in zip(self.config.targets.items(), self.performance.targets, strict=True):
+            resolution, baseline = target.overall.resolution, target.overall.baseline_resolution
+            if spec.ratio_to and resolution.value > baseline.value:
+                yield (
+                    f"The resolution of {name}, {with_error(*resolution)}, is no better than that of "
+                    f"{spec.ratio_to} alone, {with_error(*baseline)}. Train longer, or raise its weight."
+                )
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the events have weights."""
+        return is_normalised(self.config, self.sources)
 
     def as_json(self) -> dict[str, Any]:
         """The content of metrics.json."""
@@ -105,8 +121,13 @@ class Report:
             figures = {
                 key: figures[key] for key in ("events", "repeated_events", "effective_events", "alpha")
             }
-        targets = zip(self.config.targets, self.performance.targets, strict=True)
-        figures["targets"] = {name: target_metrics(own, *names) for name, own in targets}
+        for name, channel in figures.get("channels", {}).items():
+            channel["not_scored"] = self.tally.share_not_scored(name)
+        targets = zip(self.config.targets.items(), self.performance.targets, strict=True)
+        figures["targets"] = {
+            name: target_metrics(target, *names, has_baseline=bool(spec.ratio_to))
+            for (name, spec), target in targets
+        }
         return plain_json(figures | facts | scorer.facts)
 
 
@@ -171,10 +192,19 @@ def write_report(report: Report, folder: OutputFolder) -> None:
             result.reliability.ece,
             with_error(*result.set_size),
         )
-    for name, target in zip(report.config.targets, result.targets, strict=True):
+    for (name, spec), target in zip(report.config.targets.items(), result.targets, strict=True):
         own = target.overall
         shown = (with_error(*part) for part in (own.response, own.resolution, own.pull_width, own.coverage))
         log.info("%s: response %s, resolution %s, pull width %s, coverage %s", name, *shown)
+        if spec.ratio_to:
+            log.info(
+                "%s: %s alone has the resolution %s",
+                name,
+                spec.ratio_to,
+                with_error(*own.baseline_resolution),
+            )
+    for warning in report.worse_than_baseline():
+        log.warning("%s", warning)
     log.info("Report: %s", folder.path / "report.html")
 
 
@@ -189,10 +219,12 @@ def _figures(report: Report) -> dict[str, Callable[[], Figure]]:
     result, config = report.performance, report.config
     titles, observers = config.titles, config.data.observers
     makers: dict[str, Callable[[], Figure]] = {
-        "training": partial(training_curves, [member.history for member in report.scorer.model.members]),
+        "training": partial(
+            training_curves, [member.history for member in report.scorer.model.members], config.classifies
+        ),
     }
     if config.targets:
-        makers["targets"] = partial(target_results, result, list(config.targets), observers)
+        makers["targets"] = partial(target_results, result, config.targets, observers)
     if spectra := report.run.provenance.spectra:
         makers["spectra"] = partial(flattened_spectra, spectra, titles)
     if not config.classifies:

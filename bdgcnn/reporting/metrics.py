@@ -86,22 +86,27 @@ def metrics(result: Performance, channels: Sequence[str], observers: Sequence[st
     }
 
 
-def _quality(quality: Quality) -> dict[str, Any]:
-    return {"events": quality.events, **estimates(quality)}
-
-
 def target_metrics(
-    target: TargetPerformance, channels: Sequence[str], observers: Sequence[str]
+    target: TargetPerformance, channels: Sequence[str], observers: Sequence[str], has_baseline: bool
 ) -> dict[str, Any]:
-    """The figures of one `target`, under the names of `channels` and `observers`."""
+    """The figures of one `target`, under the names of `channels` and `observers`.
+
+    Those of its `ratio_to` alone are among them if it `has_baseline`.
+    """
+
+    def figures(quality: Quality) -> dict[str, Any]:
+        wanted = {
+            key: value for key, value in estimates(quality).items() if has_baseline or "baseline" not in key
+        }
+        return {"events": quality.events, **wanted}
 
     def binned(bins: list[Binned]) -> list[dict[str, Any]]:
-        return [{"low": part.low, "high": part.high, **_quality(part.quality)} for part in bins]
+        return [{"low": part.low, "high": part.high, **figures(part.quality)} for part in bins]
 
     return {
-        **_quality(target.overall),
+        **figures(target.overall),
         "is_ratio": target.is_ratio,
-        "channels": dict(zip(channels, map(_quality, target.channels), strict=True)),
+        "channels": dict(zip(channels, map(figures, target.channels), strict=True)),
         "thirds": binned(target.thirds),
         "observers": dict(zip(observers, map(binned, target.observers), strict=True)),
     }

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bdgcnn.data.target_scale import wrapped
 from bdgcnn.stats.predictions import mean_over_draws
 from bdgcnn.stats.ranks import Ranks
 
@@ -17,35 +18,43 @@ LARGEST_PULL = 5.0
 
 @dataclass(frozen=True)
 class Regressed:
-    """Each draw's Gaussian for each target: its `means` and `widths`, [draws, events, targets]."""
+    """Each draw's Gaussian for each target: its `means` and `widths`, [draws, events, targets].
+
+    They are in the target's units, or are its logarithm if it spans decades. `periods[targets]` are those of
+    the angles, and 0 for the others.
+    """
 
     means: np.ndarray
     widths: np.ndarray
+    periods: np.ndarray | float = 0.0
 
     @classmethod
     def joined(cls, parts: Sequence["Regressed"]) -> "Regressed":
         """The events of all the `parts`, one after another."""
-        return cls(
-            np.concatenate([own.means for own in parts], 1), np.concatenate([own.widths for own in parts], 1)
-        )
+        means = np.concatenate([part.means for part in parts], axis=1)
+        return cls(means, np.concatenate([part.widths for part in parts], axis=1), parts[0].periods)
+
+    def misses(self, truths: np.ndarray) -> np.ndarray:
+        """[events, targets]: how far the `truths` are from the mean; for an angle, the shorter way round."""
+        return np.abs(wrapped(truths - self.mean, self.periods))
 
     def nll(self, truths: np.ndarray, units: np.ndarray) -> np.ndarray:
         """[events, targets]: ½ pull² + ln(total error / `units`), and 0 where the `truths` are not known."""
-        pulls = np.minimum(np.abs(truths - self.mean) / self.total, LARGEST_PULL)
+        pulls = np.minimum(self.misses(truths) / self.total, LARGEST_PULL)
         return np.where(np.isnan(truths), 0, pulls**2 / 2 + np.log(self.total / units))
 
     def first(self, draws: int) -> "Regressed":
         """Those of the first `draws` draws."""
-        return Regressed(self.means[:draws], self.widths[:draws])
+        return Regressed(self.means[:draws], self.widths[:draws], self.periods)
 
     def scaled(self, factors: np.ndarray) -> "Regressed":
         """With each target's widths times its `factors[targets]`."""
-        return Regressed(self.means, self.widths * factors.astype(np.float32))
+        return Regressed(self.means, self.widths * factors.astype(np.float32), self.periods)
 
     @cached_property
     def mean(self) -> np.ndarray:
         """[events, targets]: the average over draws, which is the model's answer."""
-        return mean_over_draws(self.means)
+        return self.means.mean(axis=0) if self.means.dtype == np.float64 else mean_over_draws(self.means)
 
     @cached_property
     def epistemic(self) -> np.ndarray:
@@ -69,10 +78,10 @@ def fit_width_factors(regressed: Regressed, truths: np.ndarray, weights: np.ndar
     """
     candidates = np.geomspace(0.1, 10, 461)
     factors = np.ones(truths.shape[1])
-    for at, truth in enumerate(truths.T):
-        known = np.isfinite(truth) & (weights > 0)
+    for at, distances in enumerate(regressed.misses(truths).T):
+        known = np.isfinite(distances) & (weights > 0)
         if known.any():
-            misses = np.square(regressed.mean[known, at] - truth[known], dtype=np.float64)
+            misses = np.square(distances[known], dtype=np.float64)
             own, between = (
                 np.square(part, dtype=np.float64)
                 for part in (regressed.widths[:, known, at], regressed.epistemic[known, at])
@@ -97,7 +106,7 @@ class Intervals:
     def __init__(self, regressed: Regressed, truths: np.ndarray, weights: np.ndarray, draws: int) -> None:
         self.draws = min(draws, len(regressed.means))
         known = regressed.first(self.draws)
-        scores = -np.abs(truths - known.mean) / known.total
+        scores = -known.misses(truths) / known.total
         self.ranks = [Ranks(own[np.isfinite(own)], weights[np.isfinite(own)]) for own in scores.T]
 
     def reaches(self, alpha: float) -> np.ndarray:

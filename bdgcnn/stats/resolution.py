@@ -8,8 +8,13 @@ import numpy as np
 
 from bdgcnn.stats.weighted import UNKNOWN, Estimate, bin_starts, effective_count, efficiency, weighted_mean
 
-#: What is kept of each event and target.
-RECORD = np.dtype([(name, np.float32) for name in ("truth", "mean", "error", "low", "high")])
+#: What is kept of each event and target. The baseline is its `ratio_to` times the training's median ratio.
+RECORD = np.dtype(
+    [
+        *((name, np.float64) for name in ("truth", "mean", "error", "low", "high", "baseline")),
+        ("is_angle", bool),
+    ]
+)
 PULL_EDGES = np.linspace(-5, 5, 41)
 
 
@@ -20,9 +25,10 @@ class Quality:
     Attributes:
         events: how many have it.
         response, resolution: the median of predicted / true, and half its central 68%. For a target that is
-            not always positive, they are of predicted − true.
+            periodic or not always positive, they are of predicted − true.
         pull_mean, pull_width: the mean and the standard deviation of (predicted − true) / total error.
         coverage: the share of the intervals that hold the truth. Its error is from these events alone.
+        baseline_response, baseline_resolution: the same two figures for the baseline, which needs no network.
     """
 
     events: int
@@ -31,6 +37,8 @@ class Quality:
     pull_mean: Estimate
     pull_width: Estimate
     coverage: Estimate
+    baseline_response: Estimate
+    baseline_resolution: Estimate
 
 
 @dataclass(frozen=True)
@@ -71,16 +79,19 @@ def quantiles(values: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> np
 def quality(records: np.ndarray, weights: np.ndarray, is_ratio: bool) -> Quality:
     """That of the `records` with those `weights`. `is_ratio` is as in `TargetPerformance`."""
     if not weights.sum() > 0:
-        return Quality(len(records), *[UNKNOWN] * 5)
+        return Quality(len(records), *[UNKNOWN] * 7)
     truth, mean = records["truth"].astype(float), records["mean"]
     count = effective_count(weights)
     shares = np.array([0.16, 0.5, 0.84])
     # A quantile's error is how far it moves when its share moves by the binomial error.
     steps = np.sqrt(shares * (1 - shares) / count)
-    below, at, above = quantiles(
-        mean / truth if is_ratio else mean - truth, weights, shares + np.outer([-1, 0, 1], steps)
-    )
-    errors = (above - below) / 2
+
+    def response_and_resolution(predicted: np.ndarray) -> tuple[Estimate, Estimate]:
+        compared = predicted / truth if is_ratio else predicted - truth
+        below, at, above = quantiles(compared, weights, shares + np.outer([-1, 0, 1], steps))
+        errors = (above - below) / 2
+        return Estimate(at[1], errors[1]), Estimate((at[2] - at[0]) / 2, math.hypot(errors[0], errors[2]) / 2)
+
     pulls = (mean - truth) / records["error"]
     pull_mean = weighted_mean(pulls, weights)
     variance = weighted_mean(np.square(pulls - pull_mean.value), weights)
@@ -88,13 +99,13 @@ def quality(records: np.ndarray, weights: np.ndarray, is_ratio: bool) -> Quality
     has_intervals = not np.isnan(records["low"]).any()
     return Quality(
         len(records),
-        Estimate(at[1], errors[1]),
-        Estimate((at[2] - at[0]) / 2, math.hypot(errors[0], errors[2]) / 2),
+        *response_and_resolution(mean),
         pull_mean,
         Estimate(width, variance.error / (2 * width) if width else math.nan),
         efficiency((records["low"] <= truth) & (truth <= records["high"]), weights)
         if has_intervals
         else UNKNOWN,
+        *response_and_resolution(records["baseline"]),
     )
 
 
@@ -106,7 +117,7 @@ def target_performance(records: np.ndarray, events: np.ndarray, channel_count: i
     known = np.isfinite(records["truth"])
     records, events = records[known], events[known]
     weights = events["weight"]
-    is_ratio = bool((records["truth"] > 0).all())
+    is_ratio = bool(((records["truth"] > 0) & ~records["is_angle"]).all())
 
     def among(chosen: np.ndarray) -> Quality:
         return quality(records[chosen], weights[chosen], is_ratio)

@@ -9,21 +9,24 @@ import torch
 from torch import Tensor
 
 from bdgcnn.config import Config
-from bdgcnn.data.cache import ROWS_AT_ONCE, cached_sample, hashes_of
+from bdgcnn.data.cache import ROWS_AT_ONCE, cached_sample
 from bdgcnn.data.event_weights import WeightCheck
-from bdgcnn.data.provenance import Provenance, SeenEvents
+from bdgcnn.data.provenance import Provenance
 from bdgcnn.data.ranges import Distributions, odd_files_out
 from bdgcnn.data.repeats import first_copies
 from bdgcnn.data.reweighting import Reweighting
 from bdgcnn.data.sample import Sample, Tally
 from bdgcnn.data.scaling import Scaling
-from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, among, assign_splits, digest, repeat_keys
+from bdgcnn.data.seen import SeenSample
+from bdgcnn.data.splits import DIGEST_RANGE, SPLITS, digest, repeat_keys
 from bdgcnn.data.streams import EventStream, Findings
+from bdgcnn.data.target_scale import TargetScale
 from bdgcnn.errors import InputError
 from bdgcnn.io.finding import find_sources
 from bdgcnn.model.inputs import Inputs
 from bdgcnn.progress import log
 from bdgcnn.stats.weighted import effective_count
+from bdgcnn.training.splitting import Origin
 
 # Enough for a temperature and for quantiles; more would only cost time and memory.
 MOST_VALIDATION_EVENTS = 20_000
@@ -32,8 +35,6 @@ FEWEST_EVENTS_OF_A_TARGET = 5
 MOST_EVENTS_FOR_SPECTRA = 1_000_000
 # Of a GPU's, for the points at one value of the systematics.
 SHARE_OF_FREE_MEMORY = 0.2
-# Each takes 17 bytes of the run. Past this many, rows that were dropped are not recorded.
-MOST_DROPPED_ROWS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -44,34 +45,35 @@ class Dataset:
         stream: the files that they were read from.
         sample: the usable rows, with their points.
         tally: what became of all the rows, usable or not.
-        dropped: the hashes of the rows that are not usable.
         varied: the same rows several times over, each at random values of the systematics; perhaps none.
         train, validation, calibration, test: positions in `sample`. With folds, `train` and `test` are the
             same, since each event is tested on networks that have not seen it.
-        earlier: what the networks had seen before they met this sample, which is in none of the splits.
+        seen: the record of these rows, after those of the samples that the networks met before.
     """
 
     stream: EventStream
     sample: Sample
     tally: Tally
-    dropped: np.ndarray
     varied: list[Sample]
     train: np.ndarray
     validation: np.ndarray
     calibration: np.ndarray
     test: np.ndarray
-    earlier: SeenEvents | None
+    seen: tuple[SeenSample, ...]
     _on_card: dict[int, np.ndarray | Tensor] = field(default_factory=dict)
 
     @classmethod
-    def for_training(cls, stream: EventStream, earlier: SeenEvents | None = None) -> "Dataset":
+    def for_training(cls, stream: EventStream, origin: Origin | None = None) -> "Dataset":
         """Read, cache and split the events of `stream`, and check that they can be trained on.
 
-        Those that the run `training.start_from` met `earlier` are left out.
+        The `origin` says what the networks have seen before, if anything.
         """
-        dataset = cls._split(stream, earlier)
+        origin = origin or Origin()
+        dataset = cls._split(stream, origin)
         dataset._check_filled("train", "validation", "test")
-        after_earlier = " The files of training.start_from do not count: give new ones." if earlier else ""
+        after_earlier = (
+            " The files of training.start_from do not count: give new ones." if origin.earlier else ""
+        )
         for name, share in dataset.class_priors(stream.config).items():
             if not share > 0:
                 raise InputError(
@@ -87,14 +89,14 @@ class Dataset:
         return dataset
 
     @classmethod
-    def for_recalibration(cls, stream: EventStream, earlier: SeenEvents) -> "Dataset":
-        """Read, cache and split the events of `stream`, less those that the networks met `earlier`."""
-        dataset = cls._split(stream, earlier)
+    def for_recalibration(cls, stream: EventStream, origin: Origin) -> "Dataset":
+        """Read, cache and split the events of `stream`, less those that the `origin` was trained on."""
+        dataset = cls._split(stream, origin)
         dataset._check_filled("validation", "calibration", "test")
         return dataset
 
     @classmethod
-    def _split(cls, stream: EventStream, earlier: SeenEvents | None) -> "Dataset":
+    def _split(cls, stream: EventStream, origin: Origin) -> "Dataset":
         sample, tally, dropped, varied = cached_sample(stream)
         weight_check = WeightCheck(stream.config, stream.sources, labelled=True)
         for start in range(0, len(sample), ROWS_AT_ONCE):
@@ -105,17 +107,12 @@ class Dataset:
         findings.tally.add(tally)
         findings.log("Events")
 
-        trains_on_test = stream.config.training.folds > 1 and not earlier
-        splits = assign_splits(sample.rows["event_hash"], stream.config.data.split, trains_on_test)
-        if earlier:
-            is_known = among(earlier.contents, sample.rows["content_hash"])
-            splits[is_known] = len(SPLITS)
-            if is_known.any():
-                log.info("%s events that the earlier run has seen are left out.", f"{is_known.sum():,}")
+        splits, seen = origin.split(stream, sample.rows, dropped)
+        trains_on_test = seen[-1].trains_on_test
         train, validation, calibration, test = (np.flatnonzero(splits == at) for at in range(len(SPLITS)))
         validation = at_most(validation, MOST_VALIDATION_EVENTS)
         test = train if trains_on_test else test
-        dataset = cls(stream, sample, tally, dropped, varied, train, validation, calibration, test, earlier)
+        dataset = cls(stream, sample, tally, varied, train, validation, calibration, test, seen)
         counts = [f"{len(getattr(dataset, name)):,} {name}" for name in SPLITS]
         if trains_on_test:
             counts = [f"{counts[0]} and test, in {stream.config.training.folds} folds", *counts[1:3]]
@@ -127,13 +124,16 @@ class Dataset:
     def _check_targets(self) -> None:
         for at, (name, target) in enumerate(self.stream.config.targets.items()):
             for split in ("train", "validation"):
-                known = np.isfinite(self.sample.rows["targets"][getattr(self, split), at]).sum()
+                truths, references = (
+                    self.sample.rows[key][getattr(self, split), at] for key in ("targets", "references")
+                )
+                known = np.isfinite(truths / references).sum()
                 if known < FEWEST_EVENTS_OF_A_TARGET:
                     is_lacking = all(target.value in file.lacking for file in self.stream.files)
                     cause = (
                         "no file has its branches"
                         if is_lacking
-                        else "elsewhere it is not finite, or not wanted"
+                        else "elsewhere it is not finite or not wanted, or its ratio_to is 0"
                     )
                     raise InputError(
                         f"targets.{name}: {known} events of the {split} split have {target.value!r}; {cause}."
@@ -265,12 +265,16 @@ class Dataset:
     def inputs(self, config: Config) -> Inputs:
         """The inputs of `config`, with the centre and spread that each has in the training events."""
         part = self.sample.take(at_most(self.train, self._rows_for_scaling))
-        rows = part.rows
-        inputs = Inputs(config, Scaling.fit(part.points), Scaling.fit(rows["event_features"]))
+        inputs = Inputs(config, Scaling.fit(part.points), Scaling.fit(part.rows["event_features"]))
         if config.points.pairs.expressions:
             some = part.take(at_most(np.arange(len(part)), max(1, len(part) // 10, min(len(part), 200))))
             inputs = replace(inputs, pair_scaling=Scaling.fit_finite(inputs.pair_values(some)))
-        return replace(inputs, target_scaling=Scaling.fit_finite(rows["targets"] / rows["references"]))
+        rows = self.sample.rows[at_most(self.train, MOST_EVENTS_FOR_SPECTRA if config.targets else 0)]
+        scales = (
+            TargetScale.fit(name, spec, rows["targets"][:, at], rows["references"][:, at])
+            for at, (name, spec) in enumerate(config.targets.items())
+        )
+        return replace(inputs, target_scales=tuple(scales))
 
     def distributions(self) -> Distributions:
         """How each input is distributed in the training events, for later files to be compared with."""
@@ -288,21 +292,13 @@ class Dataset:
 
     def provenance(self, config: Config) -> Provenance:
         """The record of these files and events, for a run that is made from them with `config`."""
-        knows_dropped_rows = len(self.dropped) <= MOST_DROPPED_ROWS
-        dropped = self.dropped if knows_dropped_rows else self.dropped[:0]
-        rows = np.concatenate([hashes_of(self.sample.rows), dropped])
-        trains_on_test = config.training.folds > 1 and not self.earlier
-        splits = assign_splits(rows["event_hash"], config.data.split, trains_on_test)
         return Provenance(
-            data=config.data,
             files=tuple(file.known_as for file in self.stream.files),
             splits={name: len(getattr(self, name)) for name in SPLITS},
             digests=self.digests(),
             effective_training_events=effective_count(self.sample.rows["weight"][self.train]),
             tally=self.tally,
-            seen=SeenEvents.of(rows, splits, config.training.folds, self.earlier),
-            knows_dropped_rows=knows_dropped_rows,
-            trains_on_test=trains_on_test,
+            seen=self.seen,
             spectra=self.reweighting.spectra(
                 config, self.sample.rows[at_most(self.train, MOST_EVENTS_FOR_SPECTRA)]
             )

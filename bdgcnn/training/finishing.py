@@ -114,23 +114,32 @@ class _Calibrator:
         temperature = fit_temperature(logits, rows["channel"], rows["weight"], log_factors)
         regressed = Regressed.joined([part[2] for part in parts])
         usual = Usual.fit(probabilities(logits, temperature), distances, rows["weight"])
-        return temperature, fit_width_factors(regressed, rows["targets"], rows["weight"]), usual
+        return (
+            temperature,
+            fit_width_factors(regressed, self.inputs.true_targets(rows), rows["weight"]),
+            usual,
+        )
 
     def calibration(self, temperature: float, width_factors: np.ndarray) -> CalibrationEvents:
         chosen, event_weights = self.dataset.calibration_events(MOST_CALIBRATION_EVENTS_PER_CHANNEL)
         rows = self.sample.rows[chosen]
         draws = np.empty((self.draws.count, len(rows), len(self.inputs.config.channels)), np.float32)
-        means, widths = np.empty((2, self.draws.count, *rows["targets"].shape), np.float32)
+        of_targets = []
         distances = np.full((len(self.members) // len(by_fold(self.members)), len(rows)), np.nan, np.float32)
         start = 0
         for outputs in self.draws.over(self.inputs, self.sample, chosen):
             part = slice(start, start + len(outputs.batch))
             draws[:, part] = probabilities(outputs.logits, temperature).draws
-            regressed = outputs.regressed.scaled(width_factors)
-            means[:, part], widths[:, part] = regressed.means, regressed.widths
+            of_targets.append(outputs.regressed.scaled(width_factors))
             distances[list(outputs.embeddings), part] = self._distances(outputs)
             start = part.stop
-        of_targets = (rows["targets"], means, widths) if self.inputs.config.targets else ()
+        targets: tuple[np.ndarray, ...] = ()
+        if self.inputs.config.targets:
+            nothing = self.inputs.regressed(
+                np.zeros((self.draws.count, 0, self.inputs.config.target_outputs)), rows[:0]
+            )
+            regressed = Regressed.joined([nothing, *of_targets])
+            targets = self.inputs.true_targets(rows), regressed.means, regressed.widths
         return CalibrationEvents(
             draws,
             rows["channel"],
@@ -138,7 +147,7 @@ class _Calibrator:
             rows["observers"],
             rows["content_hash"],
             distances,
-            *of_targets,
+            *targets,
         )
 
 
@@ -168,7 +177,6 @@ def finish_run(
         provenance = dataclasses.replace(
             provenance,
             effective_training_events=earlier.provenance.effective_training_events,
-            knows_dropped_rows=provenance.knows_dropped_rows and earlier.provenance.knows_dropped_rows,
             recalibrated_from=earlier.model_hash,
             spectra=earlier.provenance.spectra,
         )

@@ -9,7 +9,8 @@ import numpy as np
 
 from bdgcnn.config import Config
 from bdgcnn.config.schema import MAX_DRAWS
-from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, among, assign_splits, digest
+from bdgcnn.data.provenance import Provenance
+from bdgcnn.data.splits import DIGEST_RANGE, TEST, TRAIN, digest
 from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
 from bdgcnn.io.sources import Source
@@ -22,6 +23,7 @@ from bdgcnn.stats.predictions import probabilities
 from bdgcnn.stats.reliability import fit_mixture
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.finishing import checked_run_folder, finish_run, holding, validation_logits
+from bdgcnn.training.splitting import Origin
 
 FEWEST_DRAWS_OF_AN_AVERAGE = 64
 
@@ -76,20 +78,17 @@ def own_events(
         check_same_sample(run, first.model.inputs, first.provenance.digests, purpose)
     stream = EventStream.of_config(config, sources)
     if not (stream.is_of(first.provenance) and config.data == first.config.data):
-        check_same_sample(
-            first, first.model.inputs, _digests_of(stream, first.provenance.seen.inherited), purpose
-        )
+        check_same_sample(first, first.model.inputs, _digests_of(stream, first.provenance), purpose)
     return stream
 
 
-def _digests_of(stream: EventStream, inherited: np.ndarray) -> dict[str, int]:
+def _digests_of(stream: EventStream, provenance: Provenance) -> dict[str, int]:
     """Of the two splits that a dataset takes whole."""
     digests = {"train": 0, "test": 0}
     for events in stream.read("checking"):
         rows = events.sample.rows[events.chosen]
-        rows = rows[~among(inherited, rows["content_hash"])]
         has_folds = stream.config.training.folds > 1
-        splits = assign_splits(rows["event_hash"], stream.config.data.split, has_folds)
+        splits = provenance.own_splits(rows)
         for name, split in (("train", TRAIN), ("test", TRAIN if has_folds else TEST)):
             digests[name] = (digests[name] + digest(rows[splits == split])) % DIGEST_RANGE
     return digests
@@ -100,9 +99,7 @@ def own_dataset(run: Run, stream: EventStream, purpose: str) -> Dataset:
 
     If the events differ, it raises an InputError whose message begins with `purpose`.
     """
-    dataset = Dataset.for_training(
-        stream, run.provenance.seen.only_inherited if run.config.training.start_from else None
-    )
+    dataset = Dataset.for_training(stream, Origin.as_recorded(run.provenance))
     check_same_sample(run, run.model.inputs, dataset.digests(), purpose)
     return dataset
 

@@ -38,16 +38,22 @@ def _name(trainer: Trainer, number: int) -> str:
 
 
 def _log(trainer: Trainer, number: int, record: Record) -> None:
-    name = trainer.posterior.penalty_name
-    epochs = trainer.config.training.epochs
-    accuracy = f"  accuracy {record['validation_accuracy']:.4f}" if trainer.config.classifies else ""
-    log.info(
-        "%sepoch %*d/%d  loss %.4f  NLL %.4f  %s %.0f  validation NLL %.4f%s  %.1f s",
-        _name(trainer, number),
-        len(str(epochs)), record["epoch"], epochs, record["loss"], record["nll"],
-        name.replace("kl", "KL").replace("_", " "), record[name], record["validation_nll"],
-        accuracy, record["seconds"],
-    )  # fmt: skip
+    config, penalty = trainer.config, trainer.posterior.penalty_name
+    epochs = config.training.epochs
+    shown = {"loss": "loss"}
+    shown |= {"nll": "NLL"} if config.classifies else {}
+    shown |= {"target_loss": "targets' loss", penalty: penalty.replace("kl", "KL").replace("_", " ")}
+    shown |= (
+        {"validation_nll": "validation NLL", "validation_accuracy": "accuracy"} if config.classifies else {}
+    )
+    shown |= {"validation_target_loss": "validation targets' loss"}
+    figures = [
+        f"{words} {record[key]:.{0 if key == penalty else 4}f}"
+        for key, words in shown.items()
+        if key in record
+    ]
+    epoch = f"{record['epoch']:{len(str(epochs))}}/{epochs}"
+    log.info("%sepoch %s  %s  %.1f s", _name(trainer, number), epoch, "  ".join(figures), record["seconds"])
 
 
 @contextmanager

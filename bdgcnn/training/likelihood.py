@@ -1,6 +1,7 @@
 """The probability of an event's label and targets, given a network's outputs."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -33,25 +34,35 @@ def label_nll(logits: Tensor, labels: Tensor, noise: float) -> Tensor:
     return -torch.log(stray + (1 - noise - stray) * torch.exp(-nll))
 
 
-def _gaussians(outputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The means and the logarithms of the widths."""
-    means, raw = outputs.tensor_split(2, dim=-1)
-    return means, LOG_WIDTH_LIMIT * torch.tanh(raw / LOG_WIDTH_LIMIT)
+def _gaussians(outputs: Tensor, targets: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The means, the logarithms of the widths, and the periodic targets' cosines."""
+    means, raw, cosines = outputs.tensor_split([targets, 2 * targets], dim=-1)
+    return means, LOG_WIDTH_LIMIT * torch.tanh(raw / LOG_WIDTH_LIMIT), cosines
 
 
-def target_nll(outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
+def target_nll(outputs: Tensor, truths: Tensor, is_steadied: bool, periodic: Sequence[int] = ()) -> Tensor:
     """[events, targets]: the Gaussian NLL, less its constant, and 0 where a target is not known.
 
     Args:
-        outputs: [draws, events, 2 × targets], the means and then what gives the widths.
+        outputs: [draws, events, ·], the means, what gives the widths, and the periodic targets' cosines.
         truths: [events, targets], scaled; NaN where one is not known.
         is_steadied: multiply each by its width, held fixed (β-NLL with β = ½; Seitzer et al. 2022,
             arXiv:2203.09168). The optimum stays, and the events that are measured best no longer drown the
             gradient of the others.
+        periodic: the positions of the angles. Each is a point on the unit circle, and what is missed is the
+            distance to it from the predicted sine and cosine.
     """
-    means, log_widths = _gaussians(outputs)
-    pulls = (truths.nan_to_num(0.0) - means) * torch.exp(-log_widths)
-    nll = _of_the_mixture(-0.5 * pulls.square() - log_widths)
+    means, log_widths, cosines = _gaussians(outputs, truths.shape[1])
+    known = truths.nan_to_num(0.0)
+    squares = (known - means).square()
+    if periodic:
+        columns = list(squares.unbind(2))
+        for at, cosine in zip(periodic, cosines.unbind(2), strict=True):
+            columns[at] = (known[:, at].sin() - means[:, :, at]).square() + (
+                known[:, at].cos() - cosine
+            ).square()
+        squares = torch.stack(columns, dim=2)
+    nll = _of_the_mixture(-0.5 * squares * torch.exp(-2 * log_widths) - log_widths)
     if is_steadied:
         nll = nll * log_widths.detach().exp().mean(dim=0)
     return nll * truths.isfinite()
@@ -71,6 +82,7 @@ class Likelihood:
             torch.tensor(np.log(balancing)).float().to(device) if config.training.balance else None
         )
         self._channels = len(config.channels)
+        self._periodic = config.periodic_targets
         self._noise = config.training.label_noise
         # With no channels, there is nothing to weigh a single target against.
         is_alone = not config.classifies and len(config.targets) == 1
@@ -80,11 +92,17 @@ class Likelihood:
         logits = outputs[..., : self._channels] if self.target_weights else outputs
         return logits if self._offsets is None else logits + self._offsets.to(logits)
 
+    def of_labels(self, outputs: Tensor, truths: Tensor) -> Tensor:
+        """[events]: the labels' part of the `nll` of those `outputs` and `truths`."""
+        return label_nll(self._logits(outputs), truths[:, 0], self._noise)
+
     def nll(self, outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
         """[events], from `outputs[draws, events, ·]` and `truths`. `is_steadied` is for `target_nll`."""
-        nll = label_nll(self._logits(outputs), truths[:, 0], self._noise)
+        nll = self.of_labels(outputs, truths)
         if self.target_weights:
-            of_targets = target_nll(outputs[:, :, self._channels :], truths[:, 1:], is_steadied)
+            of_targets = target_nll(
+                outputs[:, :, self._channels :], truths[:, 1:], is_steadied, self._periodic
+            )
             nll = nll + sum(
                 weight * own for weight, own in zip(self.target_weights, of_targets.T, strict=True)
             )
@@ -94,6 +112,9 @@ class Likelihood:
         """Truths drawn by `generator` from what the first draw of `outputs` predicts."""
         logits, of_targets = self._logits(outputs[0]), outputs[0, :, self._channels :]
         labels = torch.multinomial(logits.softmax(dim=1), 1, generator=generator)
-        means, log_widths = _gaussians(of_targets)
+        means, log_widths, cosines = _gaussians(of_targets, len(self.target_weights))
+        means = means.clone()
+        for at, cosine in zip(self._periodic, cosines.unbind(1), strict=True):
+            means[:, at] = torch.atan2(means[:, at], cosine)
         noise = torch.randn(means.shape, generator=generator, device=means.device)
         return torch.cat([labels.to(means.dtype), means + log_widths.exp() * noise], dim=1)

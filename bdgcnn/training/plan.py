@@ -37,6 +37,7 @@ from bdgcnn.training.joining import check_same_sample
 from bdgcnn.training.journal import clear_tensorboard
 from bdgcnn.training.loop import TrainingLoop
 from bdgcnn.training.sizing import sized_aloud
+from bdgcnn.training.splitting import Origin
 from bdgcnn.training.start import (
     check_can_start,
     check_systematics,
@@ -130,9 +131,8 @@ class TrainingPlan:
     ) -> tuple[TrainingLoop, Inputs, Dataset]:
         earlier = self.warm_start
         tuned = earlier if self.config.training.start_from else None
-        dataset = team.in_turn(
-            partial(Dataset.for_training, self.stream, tuned.provenance.seen if tuned else None)
-        )
+        origin = Origin(tuned.provenance_with_ids.seen if tuned else ())
+        dataset = team.in_turn(partial(Dataset.for_training, self.stream, origin))
         config = sized_aloud(with_sizes_of(earlier, self.config), len(dataset.train))
         members = starting_members(config, device, earlier)
         identity = inputs_of(self.stream, earlier) | {"events": events_of(dataset)}

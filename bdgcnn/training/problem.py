@@ -137,7 +137,7 @@ class Classification:
             is_real = np.repeat([len(share) > 0 for share in shares], sizes)
             event_weights = self._reweighting.weights(rows) / self._mean_weight * is_real
             if self._bootstrapped:
-                event_weights *= bootstrap_weights(rows["event_hash"], self.config.seed)
+                event_weights *= bootstrap_weights(rows["split_hash"], self.config.seed)
             truths = np.column_stack([rows["channel"], self.inputs.scaled_targets(rows)])
             yield _Group(sample, picked, truths, event_weights, sizes, max(0, first - start))
 

@@ -20,7 +20,7 @@ from bdgcnn.model.model import Draws
 from bdgcnn.posterior.base import Batch
 from bdgcnn.stats.regression import fit_width_factors
 from bdgcnn.stats.reliability import fit_temperature, tempered_nll
-from bdgcnn.stats.weighted import Estimate, weighted_mean
+from bdgcnn.stats.weighted import weighted_mean
 from bdgcnn.training.dataset import Dataset
 from bdgcnn.training.finishing import on_validation
 from bdgcnn.training.optimiser import Optimiser, rate_factor
@@ -34,11 +34,11 @@ class Progress:
     """How far a member's training has come. With the weights and the optimiser, it decides all the rest.
 
     Attributes:
-        sums: [3], of the loss, the NLL and the penalty over this epoch's steps.
+        sums: of what `Trainer.step` returns, over this epoch's steps.
         seconds: the time that those steps took.
         step: how many steps are done, over all epochs.
         history: a record for each finished epoch.
-        lowest: the best validation NLL so far.
+        lowest: the best validation loss so far: the NLL, and the targets' loss if there are any.
         kept_epoch, kept_state: the epoch to go back to at the end, counted from 0, and its posterior.
         afterwards: what the method keeps while it takes steps of its own, after the epochs.
         diagnostics: the method's; None until the member is finished.
@@ -78,7 +78,7 @@ class Trainer:
         )
         self.problem.is_steadied = True
         self.steps = self.config.training.epochs * self.problem.steps_per_epoch
-        self.progress = Progress(torch.zeros(3, device=member.device))
+        self.progress = Progress(torch.zeros(4 if self.config.targets else 3, device=member.device))
         self.fitting = self.posterior.start_fitting()
         self.optimiser = Optimiser(self.fitting, self.posterior.layout)
         can_replay = member.network.has_gpu_kernels(self.fitting.mean) and self.team.size == 1
@@ -115,9 +115,10 @@ class Trainer:
         return spec.beta * min(1.0, step / (spec.anneal * self.steps)) if spec.anneal else spec.beta
 
     def step(self, batch: Batch, generator: torch.Generator, step: int) -> Tensor:
-        """Update the posterior once. Returns [3]: the loss, the first draw's NLL and the penalty.
+        """Update the posterior once. Returns the loss, the first draw's NLL of the labels, and the penalty.
 
-        They stay on the device, since reading them would stall a GPU.
+        With targets, the first draw's loss for those comes last. All stay on the device, since reading them
+        would stall a GPU.
 
         Args:
             batch: this rank's part of the batch.
@@ -152,7 +153,12 @@ class Trainer:
         loss = nll + per_event * penalty
         loss.backward()
         of_one_draw = share_of_nll(outputs[:1].detach()) if len(outputs) > 1 else nll
-        parts = torch.stack([loss, of_one_draw, penalty]).detach()
+        terms = [loss, of_one_draw, penalty]
+        if self.config.targets:
+            label_nll = self.problem.likelihood.of_labels(outputs[:1].detach(), batch.targets)
+            of_labels = self.problem.total(label_nll, batch.event_weights) / events
+            terms = [loss, of_labels, penalty, of_one_draw - of_labels]
+        parts = torch.stack(terms).detach()
         self.team.add_up([parts, *self.fitting.gradients])
         self.optimiser.step(rate)
         return parts
@@ -179,8 +185,8 @@ class Trainer:
                 progress.seconds = time.perf_counter() - started
                 yield None
             self.check_finite()
-            loss, nll, penalty = (progress.sums / steps).tolist()
-            record = {"epoch": epoch + 1, "loss": loss, "nll": nll, self.posterior.penalty_name: penalty}
+            names = ("loss", "nll", self.posterior.penalty_name, "target_loss")
+            record = {"epoch": epoch + 1, **dict(zip(names, (progress.sums / steps).tolist(), strict=False))}
             record |= self._validate_and_align()
             progress.history.append(record | {"seconds": time.perf_counter() - started})
             progress.sums = torch.zeros_like(progress.sums)
@@ -198,7 +204,7 @@ class Trainer:
         return record
 
     def validate(self) -> dict[str, float]:
-        """The NLL, its error and the accuracy on the validation split.
+        """The validation split's NLL of the labels, its loss for any targets, and its accuracy.
 
         It takes as many draws as a step does, and the best temperature, since the run will have one.
         """
@@ -209,13 +215,16 @@ class Trainer:
         channels, event_weights = rows["channel"], rows["weight"]
         temperature = fit_temperature(logits, channels, event_weights)
         nll = tempered_nll(logits, channels, event_weights, temperature)
-        if self.config.targets:
-            regressed = regressed.scaled(fit_width_factors(regressed, rows["targets"], event_weights))
-            of_targets = regressed.nll(rows["targets"], inputs.target_units(rows))
-            more = weighted_mean(of_targets @ self.problem.likelihood.target_weights, event_weights)
-            nll = Estimate(nll.value + more.value, math.hypot(nll.error, more.error))
-        is_right = logits.mean(axis=0).argmax(axis=1) == channels
         record = {"validation_nll": nll.value, "validation_nll_error": nll.error}
+        if self.config.targets:
+            truths = inputs.true_targets(rows)
+            regressed = regressed.scaled(fit_width_factors(regressed, truths, event_weights))
+            loss = weighted_mean(
+                regressed.nll(truths, inputs.target_units(rows)) @ self.problem.likelihood.target_weights,
+                event_weights,
+            )
+            record |= {"validation_target_loss": loss.value, "validation_target_loss_error": loss.error}
+        is_right = logits.mean(axis=0).argmax(axis=1) == channels
         return record | {"validation_accuracy": weighted_mean(is_right, event_weights).value}
 
     def _keep_if_good(self, epoch: int, record: dict[str, float]) -> None:
@@ -224,10 +233,12 @@ class Trainer:
         # An epoch from before β has its full value belongs to another posterior.
         if self.beta(epoch * self.problem.steps_per_epoch) < self.config.posterior.beta:
             progress.lowest = math.inf
-        progress.lowest = min(progress.lowest, record["validation_nll"])
+        loss = record["validation_nll"] + record.get("validation_target_loss", 0.0)
+        error = math.hypot(record["validation_nll_error"], record.get("validation_target_loss_error", 0.0))
+        progress.lowest = min(progress.lowest, loss)
         # Earlier epochs still carry the noise of a high learning rate, so they must be clearly better.
-        margin = record["validation_nll_error"] if self.config.training.keep == "latest" else 0.0
-        if record["validation_nll"] <= progress.lowest + margin:
+        margin = error if self.config.training.keep == "latest" else 0.0
+        if loss <= progress.lowest + margin:
             progress.kept_epoch = epoch
             progress.kept_state = copy.deepcopy(self.posterior.state_dict())
         if self.is_done:

@@ -112,7 +112,7 @@ def test_a_looser_cut_lets_in_no_other_tau_of_a_fitted_event(
     tmp_path, no_figures, monkeypatch, records_cut_rows
 ):
     if not records_cut_rows:
-        monkeypatch.setattr("bdgcnn.training.dataset.MOST_DROPPED_ROWS", 0)
+        monkeypatch.setattr("bdgcnn.training.splitting.MOST_DROPPED_ROWS", 0)
     # The cut keeps the first of each event's two rows.
     source = write_tree(tmp_path / "a.root", toy_events(600, 1) | {"side": np.arange(600) % 2})
     trained = bdgcnn.train(toy_config(source, tmp_path / "run", data__cut="side == 0", training__epochs=1))

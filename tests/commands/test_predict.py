@@ -55,7 +55,7 @@ def test_the_ntuple_has_the_promised_branches(run, new_file, tmp_path, cli):
     per_channel = {"prob": "float", "std": "float", "pvalue": "float", "inset": "bool", "draws": "float[5]"}
     assert types == {
         **{"bdgcnn_entry": "int64_t", "bdgcnn_status": "uint32_t", "bdgcnn_pred": "int32_t"},
-        **{"bdgcnn_ood_score": "float", "bdgcnn_ood_pvalue": "float"},
+        **{"bdgcnn_weight_factor": "float", "bdgcnn_ood_score": "float", "bdgcnn_ood_pvalue": "float"},
         **{"bdgcnn_entropy": "float", "bdgcnn_mutual_info": "float", "bdgcnn_set_size": "int32_t"},
         **{f"bdgcnn_{kind}_{name}": type_ for kind, type_ in per_channel.items() for name in CHANNELS},
         **{"run": "uint32_t", "event": "uint64_t", "label": "int32_t", "energy": "float"},

@@ -1,9 +1,6 @@
 """The ntuples as friends in CERN ROOT, with the recipes of docs/output.md."""
 
-import json
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import awkward as ak
@@ -17,21 +14,6 @@ from bdgcnn.io.ntuple import read_friends
 
 EVENTS = toy_events(80, seed=4)
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-@pytest.fixture
-def in_root(tmp_path):
-    """Runs Python code that has ROOT, in the test's folder. Returns the JSON on its last line."""
-    if not (python := os.environ.get("ROOT_PYTHON")):
-        pytest.skip("set ROOT_PYTHON to a Python that can import ROOT")
-
-    def run(code, *arguments):
-        command = [python, "-c", f"import json, sys, ROOT\n{code}", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout.splitlines()[-1])
-
-    return run
 
 
 def recipe(containing):

@@ -307,9 +307,6 @@ def test_roots_sums_see_any_stored_list_whatever_the_points_cut(tmp_path):
             passing(toy_config(file, "b", data__cut=cut, points__cut="hit_e > 15")).tolist()
             == expected.tolist()
         ), cut
-    shift = {"gain": {"sigma": 0.1, "set": {"hit_e": "hit_e * (1 + strength)"}}}
-    with pytest.raises(bdgcnn.InputError, match=r"Write sum\(hit_e\)"):
-        passing(toy_config(file, "b", data__cut="Sum$(hit_e) > 3", systematics=shift))
     with pytest.raises(bdgcnn.InputError, match="Use an event id"):
         passing(toy_config(file, "b", data__cut="Entry$ % 2"))
 

@@ -108,7 +108,7 @@ def test_a_stored_run_knows_its_events(stored, tmp_path, no_figures):
     assert result["events"] == counts["test"]
 
 
-def test_the_arrays_of_format_3_keep_their_names_and_types(run):
+def test_the_arrays_of_format_4_keep_their_names_and_types(run):
     """A change here is a new format: raise its number, and go on reading this one."""
     events = safetensors.numpy.load_file(run.folder / "events.safetensors")
     assert {name: array.dtype.name for name, array in events.items()} == {
@@ -122,11 +122,12 @@ def test_the_arrays_of_format_3_keep_their_names_and_types(run):
         "distributions.shares": "float64",
         "reference.0": "float32",
         "reference.1": "float32",
-        "seen.contents": "uint64",
-        "seen.identities": "uint64",
-        "seen.inherited": "uint64",
-        "seen.splits": "int8",
-        "seen.folds": "int8",
+        "seen.0.content_hashes": "uint64",
+        "seen.0.split_hashes": "uint64",
+        "seen.0.outlines": "float32",
+        "seen.0.channels": "int16",
+        "seen.0.splits": "int8",
+        "seen.0.folds": "int8",
         "usual.mean": "float64",
         "usual.std": "float64",
     }
@@ -147,10 +148,10 @@ def test_the_arrays_of_format_3_keep_their_names_and_types(run):
     } | {"member1.offsets", "member2.offsets"}
 
 
-def test_run_json_of_format_3_keeps_its_keys(run):
+def test_run_json_of_format_4_keeps_its_keys(run):
     """The keys within `config` are the user's own, which the fixtures and the docs hold in place."""
     content = json.loads((run.folder / "run.json").read_text())
-    assert content["format_version"] == 3
+    assert content["format_version"] == 4
     assert set(content) == {
         "format_version",
         "package_version",
@@ -160,6 +161,8 @@ def test_run_json_of_format_3_keeps_its_keys(run):
         "thresholds",
         "members",
         "sample",
+        "seen",
+        "target_scales",
         "scaling",
         "config",
         "model_hash",
@@ -193,8 +196,7 @@ def test_run_json_of_format_3_keeps_its_keys(run):
         "capped",
         "unclaimed_labels",
         "files",
-        "knows_dropped_rows",
-        "trains_on_test",
+        "by_channel",
         "warm_start",
         "recalibrated_from",
         "spectra",
@@ -202,6 +204,7 @@ def test_run_json_of_format_3_keeps_its_keys(run):
     assert set(sample["splits"]) == set(sample["digests"]) == {"train", "validation", "calibration", "test"}
     assert set(sample["files"][0]) == {"uuid", "channel", "version"}
 
-    assert set(content["scaling"]) == {"points", "events", "pairs", "targets"}
+    assert set(content["seen"][0]) == {"event_id", "split", "trains_on_test", "has_dropped_rows"}
+    assert set(content["scaling"]) == {"points", "events", "pairs"}
     for scaling in content["scaling"].values():
         assert set(scaling) == {"centre", "spread", "low", "high"}

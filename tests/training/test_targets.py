@@ -8,6 +8,8 @@ from crepes import ConformalRegressor
 from toy import predicted, toy_config, toy_events, write_tree
 
 import bdgcnn
+from bdgcnn.data.target_scale import stand_ins
+from bdgcnn.io.sources import Source
 from bdgcnn.onnx.check import Exported
 from bdgcnn.stats.regression import LOG_WIDTH_LIMIT, Intervals, Regressed
 from bdgcnn.stats.resolution import RECORD, quality
@@ -110,13 +112,6 @@ def test_the_report_has_each_target_by_channel_and_observer(regressing):
     assert (regressing.folder / "figures" / "targets.png").exists()
 
 
-def test_a_reference_of_zero_leaves_the_row_unscored(regressing, tmp_path):
-    events = toy_events(5, 3)
-    events["hit_e"] = events["hit_e"] * np.float32([1, 0, 1, 1, 1])
-    ntuple = predicted(regressing, events, tmp_path)
-    assert np.isnan(ntuple["bdgcnn_target_visible"]).tolist() == [False, True, False, False, False]
-
-
 def test_targets_export(regressing, tmp_path):
     events = toy_events(1, 4, sizes=[9])
     model = Exported(bdgcnn.export(regressing, output=tmp_path / "m.onnx").read_bytes(), cmssw=False)
@@ -149,3 +144,171 @@ def test_a_pure_regression(file, new_file, tmp_path, refusal, method):
 def test_a_target_that_no_file_has_is_refused(training_file, tmp_path):
     with pytest.raises(bdgcnn.InputError, match="no file has its branches"):
         bdgcnn.train(toy_config(training_file, tmp_path / "run", targets={"e": "true_enregy"}))
+
+
+def test_an_angles_likelihood_is_a_gaussian_in_its_distance_on_the_circle():
+    outputs, truths = torch.randn(1, 6, 5), 3 * torch.randn(6, 2)
+    widths = torch.exp(LOG_WIDTH_LIMIT * torch.tanh(outputs[0, :, 3] / LOG_WIDTH_LIMIT))
+    distances = (
+        torch.polar(torch.ones(6), truths[:, 1]) - torch.complex(outputs[0, :, 4], outputs[0, :, 1])
+    ).abs()
+    expected = -torch.distributions.Normal(0, widths).log_prob(distances) - np.log(2 * np.pi) / 2
+    torch.testing.assert_close(target_nll(outputs, truths, False, periodic=[1])[:, 1], expected)
+
+
+@pytest.mark.parametrize(
+    ("true", "added", "expected"),
+    [
+        (np.linspace(5, 45, 99), [-999] * 5, [-999]),
+        (np.linspace(5, 45, 99), [-999, -1, -1, 9999], [-999, -1, 9999]),
+        (np.geomspace(1, 1e4, 99), [-0.999] * 3, [-0.999]),
+        (np.linspace(-3, 3, 99), [-10, -10, 3e38], [-10, 3e38]),
+        (np.arange(4), [-1] * 9, [-1]),
+        (np.linspace(5, 45, 99), [0] * 50, []),
+        (np.linspace(0.1, 1.7, 99), [91.2] * 50, []),
+        (np.linspace(-1, 1, 99), [-1] * 9, []),
+        (np.arange(100), [99] * 9, []),
+        ([10, 20, 30], [100] * 9, []),
+        ([0, 1], [-1] * 9, []),
+    ],
+)
+def test_which_values_stand_for_not_known(true, added, expected):
+    assert sorted(stand_ins(np.append(true, added).astype(float))) == expected
+
+
+def awkward_truths(count, seed):
+    """Each truth is measured by an event feature, to 10% or to 0.1."""
+    events, random = toy_events(count, seed), np.random.default_rng(seed)
+    wide, phi, plain = (
+        10 ** random.uniform(0, 4, count),
+        random.uniform(-np.pi, np.pi, count),
+        random.normal(size=count),
+    )
+    is_hot = events["label"] == 2
+    return events | {
+        "wide": wide,
+        "phi": phi,
+        "degrees": np.degrees(phi) % 360,
+        "late": 1e9 + 10 * plain,
+        "gappy": np.where(random.random(count) < 0.05, -999, 20 + plain),
+        "photons": np.where(is_hot, events["energy"], 0),
+        "true_photons": 2 * events["energy"] * random.normal(1, 0.02, count),
+        "seen_wide": wide * random.normal(1, 0.1, count),
+        "seen_phi": random.normal(phi, 0.1),
+        "seen_plain": random.normal(plain, 0.1),
+    }
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    """A run with one target of each awkward kind, some new events, and its columns for those."""
+    folder = tmp_path_factory.mktemp("awkward")
+    targets = {
+        "wide": "wide",
+        "phi": {"value": "phi", "periodic": True},
+        "degrees": {"value": "degrees", "periodic": 360},
+        "late": "late",
+        "gappy": "gappy",
+        "photons": {"value": "true_photons", "ratio_to": "photons", "channels": "hot"},
+    }
+    changes = {
+        "event_features": ["log(seen_wide)", "cos(seen_phi)", "sin(seen_phi)", "seen_plain"],
+        "model": {"widths": [16], "fused_width": 16, "head": [64], "k": 4},
+        "training__epochs": 15,
+    }
+    file = write_tree(folder / "train.root", awkward_truths(4000, 1))
+    run, events = (
+        bdgcnn.train(toy_config(file, folder / "run", targets=targets, **changes)),
+        awkward_truths(3000, 2),
+    )
+    ntuple = predicted(bdgcnn.load(run.folder), events, folder)
+    return run, events, {name.removeprefix("bdgcnn_target_"): np.asarray(own) for name, own in ntuple.items()}
+
+
+def test_a_target_of_four_decades_is_positive_and_as_good_in_each(awkward):
+    _, events, found = awkward
+    assert found["wide_low"].min() > 0
+    for decade in range(4):
+        ratios = (found["wide"] / events["wide"])[np.log10(events["wide"]) // 1 == decade]
+        assert np.median(ratios) == pytest.approx(1, abs=0.06) and ratios.std() < 0.2
+
+
+@pytest.mark.parametrize(("name", "period", "start"), [("phi", 2 * np.pi, -np.pi), ("degrees", 360, 0)])
+def test_an_angle_is_as_good_where_it_wraps(awkward, name, period, start):
+    run, events, found = awkward
+    assert start <= found[name].min() and found[name].max() <= start + period
+    misses = (events[name] - found[name] + period / 2) % period - period / 2
+    at_the_seam = np.abs(events[name] - start - period / 2) > 0.47 * period
+    assert np.sqrt(np.square(misses[at_the_seam]).mean()) < 0.15 * period / (2 * np.pi)
+    truths = found[name] + misses
+    assert ((found[f"{name}_low"] <= truths) & (truths <= found[f"{name}_high"])).mean() == pytest.approx(
+        0.95, abs=0.025
+    )
+    reported = json.loads((run.folder / "metrics.json").read_text())["targets"][name]
+    assert not reported["is_ratio"] and reported["resolution"] < 0.15 * period / (2 * np.pi)
+
+
+def test_a_target_far_from_zero_keeps_its_digits_and_the_report_its_coverage(awkward, tmp_path):
+    run, events, found = awkward
+    assert found["late"].dtype == np.float64 and found["wide"].dtype == np.float32
+    assert (found["late"] - events["late"]).std() < 2
+    covered = ((found["late_low"] <= events["late"]) & (events["late"] <= found["late_high"])).mean()
+    reported = bdgcnn.evaluate(run, ak.Array(events), output=tmp_path)["targets"]
+    assert reported["late"]["coverage"] == pytest.approx(covered) and covered == pytest.approx(
+        0.95, abs=0.025
+    )
+    assert reported["gappy"]["events"] == (events["gappy"] > 0).sum()
+
+
+def test_a_stand_in_is_not_learned(awkward):
+    _, events, found = awkward
+    misses = (found["gappy"] - events["gappy"])[events["gappy"] > 0]
+    assert abs(np.median(misses)) < 0.05 and misses.std() < 0.2
+
+
+def test_a_row_whose_ratio_to_is_zero_is_classified_and_lacks_only_that_target(awkward):
+    run, events, found = awkward
+    assert sum(run.provenance.splits.values()) == 4000 and (found["bdgcnn_pred"] >= 0).all()
+    assert np.array_equal(np.isnan(found["photons"]), events["photons"] == 0)
+    assert np.isfinite(found["wide"]).all()
+
+
+def test_all_of_them_export(awkward, tmp_path):
+    run, events, found = awkward
+    model = Exported(bdgcnn.export(run, output=tmp_path / "m.onnx").read_bytes(), cmssw=False)
+    (chunk,) = run.stream([Source.in_memory(ak.Array(events)[:6])], run.config, labelled=False).read("")
+    starts = np.append(0, np.cumsum(chunk.scope.sizes))
+    for row in range(6):
+        points = {
+            text: chunk.scope.per_point(text)[starts[row] : starts[row + 1]]
+            for text in ("u", "v", "log(hit_e)", "hit_e")
+        }
+        outputs = model(
+            points, {text: chunk.scope.per_row(text, "")[[row]] for text in run.config.event_inputs}
+        )
+        for name in ("wide", "wide_high", "wide_std", "phi", "degrees_low", "photons"):
+            np.testing.assert_allclose(outputs[f"target_{name}"], found[name][row], rtol=2e-3, atol=1e-3)
+        assert abs(outputs["target_late"] - found["late"][row]) < 0.01
+    with pytest.raises(bdgcnn.InputError, match="would round the target late"):
+        bdgcnn.export(run, output=tmp_path / "cmssw.onnx", cmssw=True)
+
+
+def test_the_report_holds_a_target_against_its_ratio_to_alone(file, tmp_path):
+    """Here that is the truth but for a constant factor and 0.1%, which no short training can match."""
+    targets = {"visible": {"value": "truth", "ratio_to": "truth * (1 + 0.001 * normal(event, energy)) / 3"}}
+    run = bdgcnn.train(toy_config(file, tmp_path / "run", targets=targets, training__epochs=1))
+    metrics = json.loads((run.folder / "metrics.json").read_text())
+    visible = metrics["targets"]["visible"]
+    assert visible["baseline_response"] == pytest.approx(1, abs=2e-4)
+    assert visible["baseline_resolution"] == pytest.approx(0.001, rel=0.15)
+    is_worse = visible["resolution"] > visible["baseline_resolution"]
+    assert is_worse and "is no better than that of" in metrics["warnings"][-1]
+    assert "Baseline" in (run.folder / "report.html").read_text()
+
+
+def test_the_history_has_the_labels_nll_apart_from_the_targets_loss(regressing):
+    last, metrics = regressing.history[-1], json.loads((regressing.folder / "metrics.json").read_text())
+    assert last["validation_nll"] == pytest.approx(metrics["nll"], abs=0.1)
+    assert last["nll"] == pytest.approx(metrics["nll"], abs=0.1)
+    assert last["validation_target_loss"] < 0
+    assert last["loss"] == pytest.approx(last["nll"] + last["target_loss"], abs=0.01)

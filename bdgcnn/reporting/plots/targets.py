@@ -1,12 +1,13 @@
 """Figures of the regressed targets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.special import ndtr
 
-from bdgcnn.reporting.plots.style import BLUE, GREY, RED, as_text, draw_bins, panels
+from bdgcnn.config.extras import TargetSection
+from bdgcnn.reporting.plots.style import BLUE, GREY, ORANGE, RED, as_text, draw_bins, panels
 from bdgcnn.stats.performance import Performance
 from bdgcnn.stats.resolution import PULL_EDGES
 
@@ -14,12 +15,14 @@ from bdgcnn.stats.resolution import PULL_EDGES
 MOST_ROWS = 8
 
 
-def target_results(result: Performance, names: Sequence[str], observers: Sequence[str]) -> Figure:
-    """The targets of `result`, with those `names`, against their predicted values and the `observers`.
+def target_results(
+    result: Performance, specs: Mapping[str, TargetSection], observers: Sequence[str]
+) -> Figure:
+    """The targets of `result`, with those `specs`, against their predicted values and the `observers`.
 
     A row has response, resolution and coverage; and then the pulls, or their width.
     """
-    targets = list(zip(names, result.targets, strict=True))
+    targets = list(zip(specs, result.targets, strict=True))
     rows = [(name, own, f"predicted {name}", own.thirds) for name, own in targets]
     rows += [
         (name, own, *binned) for name, own in targets for binned in zip(observers, own.observers, strict=True)
@@ -43,6 +46,12 @@ def target_results(result: Performance, names: Sequence[str], observers: Sequenc
                 axes.legend(loc="upper right", handlelength=1)
                 continue
             axes.axhline(ideal, color=RED, ls="--", lw=1)
-            draw_bins(axes, bins, [getattr(part.quality, field) for part in bins], color=BLUE)
+            draw_bins(
+                axes, bins, [getattr(part.quality, field) for part in bins], color=BLUE, label="network"
+            )
+            if (ratio_to := specs[name].ratio_to) and field in ("response", "resolution"):
+                baselines = [getattr(part.quality, f"baseline_{field}") for part in bins]
+                draw_bins(axes, bins, baselines, color=ORANGE, label=f"{as_text(ratio_to, 16)} alone")
+                axes.legend(handlelength=1)
             axes.set(xlabel=as_text(against, 28), ylabel=label)
     return figure

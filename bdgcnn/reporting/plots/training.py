@@ -12,29 +12,34 @@ from bdgcnn.stats.predictions import softmax
 from bdgcnn.stats.widths import EFFICIENCY_CUT, Widths
 
 
-def training_curves(histories: Sequence[Sequence[Mapping[str, Any]]]) -> Figure:
-    """The NLL, the penalty and the accuracy by epoch, with a line for each member's of the `histories`.
+def training_curves(histories: Sequence[Sequence[Mapping[str, Any]]], classifies: bool = True) -> Figure:
+    """The parts of the loss by epoch, with a line for each member's of the `histories`.
 
-    A dot marks the epoch that was kept.
+    A dot marks the epoch that was kept. Unless the run `classifies`, there is no NLL of labels or accuracy.
     """
-    figure, (nll, penalty, accuracy) = panels(3, 3, (4.6, 3.6))
-    keys = ["kl" if "kl" in history[0] else "prior_penalty" for history in histories]
-    for history, key in zip(histories, keys, strict=True):
-        epochs = [record["epoch"] for record in history]
-        kept = [record["kept"] for record in history]
-        for axes, column, shade in (
-            (nll, "nll", BLUE),
-            (nll, "validation_nll", ORANGE),
-            (penalty, key, BLUE),
-            (accuracy, "validation_accuracy", ORANGE),
-        ):
-            values = [record[column] for record in history]
-            axes.plot(epochs, values, "-o", color=shade, lw=1.2, markevery=kept)
-    name = "KL(posterior ‖ prior)" if set(keys) == {"kl"} else "Prior's penalty"
-    for axes, label in ((nll, "NLL"), (penalty, f"{name} (nats)"), (accuracy, "Validation accuracy")):
+    first = histories[0][0]
+    is_kl = all("kl" in history[0] for history in histories)
+    # By each panel's label: what is drawn for the training split, and for the validation split.
+    shown: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+    if classifies or "target_loss" not in first:
+        shown["NLL"] = ("nll",), ("validation_nll",)
+    if "target_loss" in first:
+        shown["Targets' loss"] = ("target_loss",), ("validation_target_loss",)
+    penalty = "KL(posterior ‖ prior)" if is_kl else "Prior's penalty"
+    shown[f"{penalty} (nats)"] = ("kl", "prior_penalty"), ()
+    if classifies:
+        shown["Validation accuracy"] = (), ("validation_accuracy",)
+    figure, all_axes = panels(len(shown), len(shown), (4.6, 3.6))
+    for axes, (label, of_splits) in zip(all_axes, shown.items(), strict=True):
+        for history in histories:
+            epochs, kept = ([record[key] for record in history] for key in ("epoch", "kept"))
+            for columns, shade in zip(of_splits, (BLUE, ORANGE), strict=True):
+                for column in history[0].keys() & columns:
+                    values = [record[column] for record in history]
+                    axes.plot(epochs, values, "-o", color=shade, lw=1.2, markevery=kept)
         axes.set(xlabel="Epoch", ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    nll.legend(nll.lines[:2], ["training", "validation"])
+    all_axes[0].legend(all_axes[0].lines[:2], ["training", "validation"])
     return figure
 
 

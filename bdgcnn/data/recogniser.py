@@ -1,0 +1,232 @@
+"""Finding a run's own events in a file, as it is read."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bdgcnn.data.evidence import digitised_again, evidence_of, in_proven_series
+from bdgcnn.data.fingerprints import FINGERPRINT, fingerprints_of
+from bdgcnn.data.sample import NOT_SCORED
+from bdgcnn.data.seen import SeenSample
+from bdgcnn.data.splits import TEST, assign_folds
+from bdgcnn.errors import InputError
+from bdgcnn.hashing import hash_columns
+
+# A row is judged among at least this many others, and this many with known ids, if its file has them.
+ROWS_AROUND, KNOWN_IDS_AROUND = 2048, 512
+NEW = -1
+
+
+class Recognised(NamedTuple):
+    """What a run makes of some rows. Each attribute is [rows].
+
+    Attributes:
+        splits, folds: those in which it saw each. A new row is TEST, and in the fold that its hash gives.
+        samples: the position of the first of the run's samples that has each; NEW for a new row.
+        is_copy: whether the run saw these very inputs, and not the same event digitised in another way.
+    """
+
+    splits: np.ndarray
+    folds: np.ndarray
+    samples: np.ndarray
+    is_copy: np.ndarray
+
+    @classmethod
+    def nothing(cls, rows: np.ndarray, folds: int) -> "Recognised":
+        """All the `rows` are new to a run with that many `folds`."""
+        return cls(
+            np.full(len(rows), TEST, np.int8),
+            assign_folds(rows["event_hash"], folds),
+            np.full(len(rows), NEW, np.int8),
+            np.zeros(len(rows), bool),
+        )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one file is read.
+
+    Attributes:
+        name: what messages call it.
+        event_id: the branches of its ids. They are empty if it has none.
+        has_labels: whether its rows' channels are true ones.
+        folds: how many the run has.
+        may_thin: whether new events may be left out with the run's, by their ids. That costs statistics, and
+            biases nothing. Without it, only a row that is known is given a split.
+        needs_dropped_rows: whether rows count that the run had dropped, as under a looser cut.
+        is_own: whether it is one of the files of the run's last sample.
+        rows_from: gives its rows from an entry on, some at a time.
+    """
+
+    name: str
+    event_id: tuple[str, ...]
+    has_labels: bool
+    folds: int
+    may_thin: bool
+    needs_dropped_rows: bool
+    is_own: bool
+    rows_from: Callable[[int], Generator[np.ndarray]]
+
+
+class Recogniser:
+    """Finds the events of the samples `seen` in the file of a `reading`. Give it the rows in order."""
+
+    def __init__(self, seen: Sequence[SeenSample], reading: Reading) -> None:
+        self._folds = reading.folds
+        self._searches = [
+            _Search(sample, reading, reading.is_own and sample is seen[-1]) for sample in seen if len(sample)
+        ]
+        self._positions = [at for at, sample in enumerate(seen) if len(sample)]
+
+    def __call__(self, rows: np.ndarray) -> Recognised:
+        result = Recognised.nothing(rows, self._folds)
+        fingerprints = fingerprints_of(rows)
+        for position, search in zip(self._positions, self._searches, strict=True) if len(rows) else ():
+            found = search(fingerprints)
+            is_found = found.samples != NEW
+            is_first = is_found & (result.samples == NEW)
+            result.splits[:] = np.minimum(result.splits, found.splits)
+            result.folds[is_first], result.samples[is_first] = found.folds[is_first] % self._folds, position
+            result.is_copy[:] |= found.is_copy
+        return result
+
+
+class _Search:
+    """The search of one file for one sample. It keeps the last few rows, and reads ahead where it must."""
+
+    def __init__(self, seen: SeenSample, reading: Reading, is_own: bool) -> None:
+        self._seen, self._reading = seen, reading
+        #: Without ids on either side, an entry's inputs and number stand in for one.
+        self._ids_compare = seen.event_id == reading.event_id
+        self._has_ids = self._ids_compare and bool(reading.event_id)
+        self._holds_seen_events = is_own and self._ids_compare
+        self._before = self._ahead = np.zeros(0, FINGERPRINT)
+        self._has_read_to_the_end = False
+
+    def __call__(self, rows: np.ndarray) -> Recognised:
+        found = Recognised.nothing(rows, self._reading.folds)
+        window = np.concatenate([self._before, rows])
+        if self._has_known_id(rows).any() or self._seen.by_content.find(rows["content_hash"]).rows.any():
+            try:
+                in_window = self._find(np.concatenate([window, self._rows_after(window)]))
+            except InputError as error:
+                raise InputError(f"{self._reading.name}: {error}") from None
+            found = Recognised(*(column[len(self._before) : len(window)] for column in in_window))
+            self._holds_seen_events |= self._reading.needs_dropped_rows and (in_window.samples != NEW).any()
+        if self._holds_seen_events and not self._seen.has_dropped_rows:
+            self._place_unrecorded(rows, found)
+        self._before = self._context(window[::-1])[::-1]
+        return found
+
+    def _has_known_id(self, rows: np.ndarray) -> np.ndarray:
+        if not self._has_ids or self._seen.split_hashes is None:
+            return np.zeros(len(rows), bool)
+        return self._seen.by_id.find(rows["split_hash"]).rows > 0
+
+    def _context(self, rows: np.ndarray) -> np.ndarray:
+        """The first of `rows`, and the first that have known ids: as many as a judgement needs."""
+        is_known = self._has_known_id(rows)
+        return rows[(np.arange(len(rows)) < ROWS_AROUND) | (is_known & (np.cumsum(is_known) <= ROWS_AROUND))]
+
+    def _is_enough(self, window: np.ndarray) -> bool:
+        return len(window) >= ROWS_AROUND and not 0 < self._has_known_id(window).sum() < KNOWN_IDS_AROUND
+
+    def _rows_after(self, window: np.ndarray) -> np.ndarray:
+        """As many of the file's rows that follow the `window` as are needed to judge its own."""
+        after = int(window["entry"][-1]) + 1
+        self._ahead = self._ahead[self._ahead["entry"] >= after]
+        if self._has_read_to_the_end or self._is_enough(np.concatenate([window, self._ahead])):
+            return self._ahead
+        self._ahead = self._ahead[:0]
+        with closing(self._reading.rows_from(after)) as parts:
+            for rows in parts:
+                self._ahead = self._context(np.concatenate([self._ahead, fingerprints_of(rows)]))
+                if self._is_enough(np.concatenate([window, self._ahead])):
+                    return self._ahead
+        self._has_read_to_the_end = True
+        return self._ahead
+
+    def _find(self, rows: np.ndarray) -> Recognised:
+        seen = self._seen
+        result = Recognised.nothing(rows, self._reading.folds)
+
+        def place(chosen: np.ndarray, splits: np.ndarray, folds: np.ndarray, is_copy: bool) -> None:
+            result.splits[chosen], result.folds[chosen] = np.minimum(splits, TEST), folds
+            result.samples[chosen], result.is_copy[chosen] = 0, is_copy
+
+        first, copies = seen.by_content.find(rows["content_hash"])
+        is_exact, own_splits = seen.exact_copies(rows)
+        is_exact &= self._ids_compare
+        own_folds = assign_folds(rows["split_hash"], self._reading.folds)
+        has_known_id = self._has_known_id(rows)
+        has_same_id = is_exact & (self._has_ids | (rows["split_hash"] != rows["event_hash"]))
+        evidence = evidence_of(rows, copies, has_same_id, len(seen))
+        recurs = rows["is_tiny"] & (copies > 1)
+        should_match = ~self._may_be_unrecorded(rows)
+
+        by_id = np.zeros(len(rows), bool)
+        if has_known_id.any() and self._are_digitised_again(rows[has_known_id & ~is_exact]):
+            by_id = has_known_id
+            recorded = seen.by_id.rows(seen.by_id.find(rows["split_hash"][by_id]).first)
+            place(by_id, seen.splits[recorded], own_folds[by_id], is_copy=False)
+        elif self._has_ids:
+            breaks = ~is_exact & (should_match if seen.split_hashes is None else has_known_id)
+            by_id = in_proven_series(is_exact, breaks, evidence, recurs)
+            place(by_id, own_splits[by_id], own_folds[by_id], is_copy=True)
+
+        # What is left has no id, or another than it had.
+        is_alike = (copies > 0) & ~by_id
+        if self._has_ids:
+            evidence = evidence_of(rows, copies, np.zeros(len(rows), bool), len(seen))
+        by_content = in_proven_series(is_alike, should_match & (copies == 0) & ~by_id, evidence, recurs)
+        recorded = self._one_copy(rows[by_content], first[by_content], copies[by_content])
+        place(by_content, seen.splits[recorded], seen.folds[recorded], is_copy=True)
+        in_place = by_content & is_exact
+        place(in_place, own_splits[in_place], own_folds[in_place], is_copy=True)
+        return result
+
+    def _are_digitised_again(self, changed: np.ndarray) -> bool:
+        are_seen, all_are = digitised_again(self._seen, changed, self._reading.has_labels)
+        if are_seen and not (all_are or self._reading.may_thin):
+            raise InputError(
+                "by their ids, some of its events are the run's, digitised again, and others are not. Give "
+                "the two kinds in separate files, with their labels."
+            )
+        return are_seen
+
+    def _one_copy(self, rows: np.ndarray, first: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        """For each row, the position in the record of a row with its cloud.
+
+        The copies of a tiny cloud are different events, so one is taken at random. Those of any other cloud
+        are one event, and the earliest split that it was in counts.
+        """
+        index, splits = self._seen.by_content, self._seen.splits
+        random = hash_columns([rows["content_hash"], rows["entry"]], len(rows))
+        chosen = index.rows(first + (random % copies.astype(np.uint64)).astype(int))
+        for at in np.flatnonzero(~rows["is_tiny"] & (copies > 1)):
+            candidates = index.rows(first[at] + np.arange(copies[at]))
+            chosen[at] = candidates[splits[candidates].argmin()]
+        return chosen
+
+    def _may_be_unrecorded(self, rows: np.ndarray) -> np.ndarray:
+        """Which rows the record would lack even if they were of the sample."""
+        unrecorded = np.zeros(len(rows), bool)
+        if not self._seen.has_dropped_rows:
+            unrecorded |= (rows["status"] & NOT_SCORED > 0) | (rows["channel"] < 0)
+        if self._seen.split_hashes is None and self._ids_compare:
+            unrecorded |= self._seen.splits_by_id(rows) == TEST
+        return unrecorded
+
+    def _place_unrecorded(self, rows: np.ndarray, found: Recognised) -> None:
+        """Thin the rows that the run had dropped like the others, by their ids, so that the rest is fair."""
+        if not self._ids_compare:
+            raise InputError(
+                f"{self._reading.name} holds events that the run was fitted on, before a recalibration or a "
+                "fine-tuning, or under another data.event_id, and the rest would be no fair sample. Give "
+                "other files."
+            )
+        is_new = found.samples == NEW
+        found.splits[is_new], found.samples[is_new] = self._seen.splits_by_id(rows[is_new]), 0
