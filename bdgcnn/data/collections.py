@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import awkward as ak
 import numpy as np
@@ -48,7 +48,7 @@ def are_one_collection(tree: Tree, first: str, second: str) -> bool:
     return is_telling or prefix_of(first) == prefix_of(second)
 
 
-def check_line_up(tree: Tree, names: Iterable[str], index: str | None) -> None:
+def check_line_up(tree: Tree, names: Sequence[str], index: str | None) -> None:
     """Raise InputError if the lists `names` of a `tree` are of two collections that an index links.
 
     If they go with a `points.index`, only the collection of that `index` can be the table of links.

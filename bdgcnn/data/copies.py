@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 import awkward as ak
 import numpy as np
 
+from bdgcnn.config import Config
 from bdgcnn.data.layout import Table
 from bdgcnn.errors import InputError
-from bdgcnn.expressions import Scope, parse
+from bdgcnn.expressions import RootScope, Scope, parse
 from bdgcnn.io.trees import Tree
 
 
@@ -19,12 +20,12 @@ def is_plain_branch(text: str, definitions: Mapping[str, str]) -> bool:
 
 
 class Copier:
-    """Copies the branches `ids` of a `tree`, and the expressions `texts`, which may use the `definitions`."""
+    """Copies the branches `ids` of a `tree`, and the expressions `texts`, as a `config` reads them."""
 
-    def __init__(
-        self, tree: Tree, ids: Sequence[str], texts: Sequence[str], definitions: Mapping[str, str]
-    ) -> None:
-        self._tree, self._ids, self._texts, self._definitions = tree, ids, texts, definitions
+    def __init__(self, tree: Tree, ids: Sequence[str], texts: Sequence[str], config: Config) -> None:
+        self._tree, self._ids, self._texts = tree, ids, texts
+        self._definitions = definitions = config.points.define
+        self._as_root = config.data.arithmetic == "root"
         self._names = {name: _identifier(name) for name in ids}
         for text in texts:
             key = parse(text).bare_name or text
@@ -51,6 +52,8 @@ class Copier:
             value = table.branch(parse(text).names[0])
             if not value.per_point:
                 return value.array
+        if self._as_root and parse(text).root_steps:
+            scope = RootScope(scope)
         return scope.per_row(text, key)
 
     def columns(self, table: Table, scope: Scope) -> dict[str, np.ndarray | ak.Array]:

@@ -8,7 +8,6 @@ import numpy as np
 from scipy.special import bdtr
 
 from bdgcnn.data.seen import SeenSample
-from bdgcnn.errors import InputError
 
 #: Minus the logarithm of the largest chance that counts as proof.
 PROOF = 50.0
@@ -17,8 +16,6 @@ PROOF = 50.0
 EVIDENCE_OF_A_RARE_CLOUD = 0.25
 # With this many separate series of copies, the run's events were shuffled with others.
 FEWEST_SERIES_OF_A_SHUFFLE = 20
-# In a shuffle, at most this share of the rows may be left in doubt.
-LARGEST_DOUBTFUL_SHARE = 0.02
 LARGEST_CHANCE_OF_AGREEMENT = 1e-12
 # An id may stand for both taus of an event, and for an event of each sample in which the ids start anew.
 MOST_ROWS_OF_AN_ID = 16
@@ -44,8 +41,10 @@ def evidence_of(rows: np.ndarray, copies: np.ndarray, has_same_id: np.ndarray, r
 
 def in_proven_series(
     matches: np.ndarray, breaks: np.ndarray, evidence: np.ndarray, recurs: np.ndarray
-) -> np.ndarray:
+) -> tuple[np.ndarray, bool]:
     """[rows]: which of the `matches` lie in an unbroken series whose `evidence` adds up to a proof.
+
+    It also says whether the series are so many that the run's events are shuffled with others.
 
     Args:
         breaks: [rows], those that end a series, since they would match if they were the run's.
@@ -58,16 +57,7 @@ def in_proven_series(
     has_begun = (np.fmax.accumulate(of_anchors) == series) | (series == 0)
     goes_on = (np.fmin.accumulate(of_anchors[::-1])[::-1] == series) | (series == series[-1])
     found = matches & is_proven[series] & has_begun & goes_on
-    if is_proven.sum() < FEWEST_SERIES_OF_A_SHUFFLE:
-        return found
-    # Neighbours tell nothing here. To take the large clouds alone would favour the channels with small ones.
-    if (matches & ~found & recurs).mean() > LARGEST_DOUBTFUL_SHARE:
-        raise InputError(
-            "it has some events of the run among others, and many tiny clouds that could be either. "
-            "Give the run's events and the others in separate files, or with a data.event_id that tells them "
-            "apart."
-        )
-    return found | (matches & ~recurs)
+    return found, bool(is_proven.sum() >= FEWEST_SERIES_OF_A_SHUFFLE)
 
 
 def _steps_alike(then: np.ndarray, now: np.ndarray, comparable: np.ndarray | bool = True) -> tuple[int, int]:

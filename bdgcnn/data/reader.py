@@ -122,7 +122,7 @@ class Reader:
                 "sets without bins, add --set conformal.observer=null --set conformal.edges=null."
             )
         self._lay_out(shifts or {})
-        self._copier = Copier(tree, self._ids, self._extras, points.define)
+        self._copier = Copier(tree, self._ids, self._extras, config)
         #: No entries, but every column: making it finds the faults that do not depend on values.
         self.empty_chunk = self._chunk({name: self._graph.read(name, 0, 0) for name in self.branches}, 0)
         self.empty_chunk.under(

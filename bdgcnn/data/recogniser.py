@@ -17,6 +17,8 @@ from bdgcnn.hashing import hash_columns
 
 # A row is judged among at least this many others, and this many with known ids, if its file has them.
 ROWS_AROUND, KNOWN_IDS_AROUND = 2048, 512
+# Where the run's events are shuffled with others, at most this share of the rows may be left in doubt.
+LARGEST_DOUBTFUL_SHARE = 0.02
 NEW = -1
 
 
@@ -150,6 +152,7 @@ class _Search:
         return self._ahead
 
     def _find(self, rows: np.ndarray) -> Recognised:
+        """Look for the rows by their ids first, and then for the rest by their clouds alone."""
         seen = self._seen
         result = Recognised.nothing(rows, self._reading.folds)
 
@@ -162,31 +165,62 @@ class _Search:
         is_exact &= self._ids_compare
         own_folds = assign_folds(rows["split_hash"], self._reading.folds)
         has_known_id = self._has_known_id(rows)
-        has_same_id = is_exact & (self._has_ids | (rows["split_hash"] != rows["event_hash"]))
-        evidence = evidence_of(rows, copies, has_same_id, len(seen))
-        recurs = rows["is_tiny"] & (copies > 1)
         should_match = ~self._may_be_unrecorded(rows)
 
         by_id = np.zeros(len(rows), bool)
+        is_shuffled = False
         if has_known_id.any() and self._are_digitised_again(rows[has_known_id & ~is_exact]):
             by_id = has_known_id
             recorded = seen.by_id.rows(seen.by_id.find(rows["split_hash"][by_id]).first)
             place(by_id, seen.splits[recorded], own_folds[by_id], is_copy=False)
         elif self._has_ids:
             breaks = ~is_exact & (should_match if seen.split_hashes is None else has_known_id)
-            by_id = in_proven_series(is_exact, breaks, evidence, recurs)
+            by_id, is_shuffled = self._in_series(rows, is_exact, breaks, copies, is_exact)
             place(by_id, own_splits[by_id], own_folds[by_id], is_copy=True)
 
-        # What is left has no id, or another than it had.
-        is_alike = (copies > 0) & ~by_id
-        if self._has_ids:
-            evidence = evidence_of(rows, copies, np.zeros(len(rows), bool), len(seen))
-        by_content = in_proven_series(is_alike, should_match & (copies == 0) & ~by_id, evidence, recurs)
+        # Without ids, a tiny cloud that is still in its entry is as telling as one that has its id.
+        is_in_its_entry = is_exact & (rows["split_hash"] != rows["event_hash"])
+        matches, breaks = (copies > 0) & ~by_id, (copies == 0) & ~by_id & should_match
+        by_content, is_mixed = self._in_series(rows, matches, breaks, copies, is_in_its_entry)
         recorded = self._one_copy(rows[by_content], first[by_content], copies[by_content])
         place(by_content, seen.splits[recorded], seen.folds[recorded], is_copy=True)
         in_place = by_content & is_exact
         place(in_place, own_splits[in_place], own_folds[in_place], is_copy=True)
+
+        if (is_shuffled or is_mixed) and self._can_thin:
+            # The others may be the run's too, changed in one kind of point. So all are thinned alike.
+            is_new = result.samples == NEW
+            place(is_new, seen.splits_by_id(rows[is_new]), own_folds[is_new], is_copy=False)
+            result.is_copy[:] = False
         return result
+
+    @property
+    def _can_thin(self) -> bool:
+        """Not if the record lacks rows, since those break a series as other events do."""
+        return self._reading.may_thin and self._seen.split_hashes is not None and self._seen.has_dropped_rows
+
+    def _in_series(
+        self,
+        rows: np.ndarray,
+        matches: np.ndarray,
+        breaks: np.ndarray,
+        copies: np.ndarray,
+        has_same_id: np.ndarray,
+    ) -> tuple[np.ndarray, bool]:
+        """`in_proven_series`, with an answer for a shuffle, in which a row's neighbours tell nothing."""
+        recurs = rows["is_tiny"] & (copies > 1)
+        evidence = evidence_of(rows, copies, has_same_id, len(self._seen))
+        found, is_shuffled = in_proven_series(matches, breaks, evidence, recurs)
+        if not is_shuffled:
+            return found, False
+        # To take the large clouds alone would favour the channels that have small ones.
+        if (matches & ~found & recurs).mean() > LARGEST_DOUBTFUL_SHARE and not self._can_thin:
+            raise InputError(
+                "it has some events of the run among others, and many tiny clouds that could be either. Give "
+                "the run's events and the others in separate files, or with a data.event_id that tells them "
+                "apart."
+            )
+        return found | (matches & ~recurs), True
 
     def _are_digitised_again(self, changed: np.ndarray) -> bool:
         are_seen, all_are = digitised_again(self._seen, changed, self._reading.has_labels)

@@ -394,7 +394,9 @@ class EventStream:
     def _scored_weights(self, cut: str | None) -> np.ndarray:
         count = len(self.config.channels) + 1
         sums = np.zeros(count)
-        stream = EventStream(self.sources, self.config.with_data(cut=cut), labelled=True)
+        # The stream's own reading has asked which arithmetic is meant, wherever that matters for its cut.
+        config = self.config.with_data(cut=cut, arithmetic=self.config.data.arithmetic or "numpy")
+        stream = EventStream(self.sources, config, labelled=True)
         for events in stream.read("cutting"):
             rows = events.sample.rows[events.sample.is_scored & np.isfinite(events.sample.rows["weight"])]
             # UNCLAIMED is −1, which the remainder puts last.

@@ -46,8 +46,10 @@ def _knee(ratios: np.ndarray, is_logarithmic: bool | None) -> float | None:
     least, low, quartile, median, high, most = np.quantile(sizes, [0.01, 0.05, 0.25, 0.5, 0.95, 0.99])
     if not (is_logarithmic or high > WIDE_RANGE * low or most > LONG_TAIL * median):
         return None
+    if (ratios > 0).all() or (ratios < 0).all():
+        return float(least / 10)
     # Where a value can be 0 or of either sign, the smallest sizes are noise, which a logarithm would magnify.
-    return float(least if (ratios > 0).all() or (ratios < 0).all() else quartile)
+    return float(quartile)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class TargetScale:
     Attributes:
         knee: if it is given, y is asinh(x / knee), a logarithm well above the knee. Otherwise y is x.
         period: of an angle, for which the network's number is in radians; 0 for any other target.
-        missing: the target's values that stand for "not known".
+        missing, missing_references: what stands for "not known" in the target, and in its `ratio_to`.
         is_never_negative: whether x never was in the training. A prediction then is not either.
         needs_doubles: whether float32 is too coarse for the results.
     """
@@ -69,6 +71,7 @@ class TargetScale:
     missing: tuple[float, ...] = ()
     is_never_negative: bool = False
     needs_doubles: bool = False
+    missing_references: tuple[float, ...] = ()
 
     @classmethod
     def fit(cls, name: str, spec: TargetSection, truths: np.ndarray, references: np.ndarray) -> "TargetScale":
@@ -83,7 +86,8 @@ class TargetScale:
                 shown,
                 100 * is_missing.mean(),
             )
-        ratios = (truths / references)[~is_missing]
+        missing_references = stand_ins(references[np.isfinite(references)])
+        ratios = (truths / references)[~is_missing & ~_is_among(references, missing_references)]
         ratios = ratios[np.isfinite(ratios)]
         if not len(ratios):
             raise InputError(f"targets.{name} is missing in every training event.")
@@ -105,12 +109,17 @@ class TargetScale:
         knee = _knee(ratios, spec.logarithmic)
         centre, spread = map(float, centre_and_spread(np.arcsinh(ratios / knee) if knee else ratios))
         needs_doubles = abs(centre) > FARTHEST_CENTRE_OF_A_FLOAT * spread
-        return cls(centre, spread, knee, 0.0, missing, bool((ratios >= 0).all()), needs_doubles)
+        return cls(
+            centre, spread, knee, 0.0, missing, bool((ratios >= 0).all()), needs_doubles, missing_references
+        )
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TargetScale":
         """Rebuild it from its fields as run.json has `stored` them."""
-        return replace(cls(**stored), missing=tuple(stored.get("missing", ())))
+        scale = cls(**stored)
+        return replace(
+            scale, missing=tuple(scale.missing), missing_references=tuple(scale.missing_references)
+        )
 
     @property
     def dtype(self) -> type[np.floating]:
@@ -120,14 +129,15 @@ class TargetScale:
     def transformed(self, truths: np.ndarray, references: np.ndarray) -> np.ndarray:
         """The `truths` where their errors are Gaussian: as they are or, with a knee, as y.
 
-        One that is not known, or whose one of the `references` is NaN, becomes NaN.
+        One becomes NaN if it or its one of the `references` is not known.
         """
-        known = np.where(_is_among(truths, self.missing) | np.isnan(references), np.nan, truths)
+        known = np.where(_is_among(truths, self.missing) | np.isnan(self.factors(references)), np.nan, truths)
         return np.arcsinh(known / references / self.knee) if self.knee else known
 
     def factors(self, references: np.ndarray) -> np.ndarray:
         """What multiplies y to give a `transformed` value, in rows with those `references`."""
-        return np.where(np.isnan(references), np.nan, 1.0) if self.knee else references
+        is_missing = np.isnan(references) | _is_among(references, self.missing_references)
+        return np.where(is_missing, np.nan, 1.0 if self.knee else references)
 
     def untransformed(self, values: np.ndarray, references: np.ndarray) -> np.ndarray:
         """The `transformed` `values` in the target's own units, in rows with those `references`."""

@@ -195,7 +195,8 @@ class Run:
             return np.ones(len(hashes), bool)
         # As an observer, the run's own cut is worked out in the same pass.
         own_cut = f"0 != ({own.data.cut or 'true'})"
-        stream = EventStream.of_config(own.with_data(cut=config.data.cut, observers=[own_cut]))
+        changes = {"cut": config.data.cut, "arithmetic": config.data.arithmetic, "observers": [own_cut]}
+        stream = EventStream.of_config(own.with_data(**changes))
         if not stream.is_of(self.provenance):
             raise InputError("The files that the run was calibrated on have changed, or it is of format 1.")
         passing = [np.zeros(0, np.uint64)]

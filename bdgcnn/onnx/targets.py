@@ -39,6 +39,9 @@ def target_outputs(graph: Graph, outputs: str, cloud: Cloud, scorer: Scorer, at:
         return mean, graph.op("Sqrt", graph.op("Add", between, within)), graph.op("Sqrt", between)
 
     reference = graph.pick(cloud.references, [at], 0)
+    for stand_in in scale.missing_references:
+        is_missing = graph.op("Equal", graph.cast(reference, np.float32), graph.constant(stand_in))
+        reference = graph.op("Where", is_missing, graph.constant(np.nan, np.float64), reference)
     mean, total, epistemic = of_first(scorer.draws)
     value, unit = _unscaled(graph, mean, scale, reference)
     calibrated_mean, calibrated_total, _ = of_first(scorer.intervals.draws)

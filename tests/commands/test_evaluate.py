@@ -159,3 +159,16 @@ def test_users_words_stay_text(training_file, tmp_path):
     page = Page(bdgcnn.train(toy_config(source, tmp_path / "<b>", **changes)).folder / "report.html")
     assert "script" not in page.tags and page.tags.count("img") == len(FIGURES)
     assert words in page.text and source.name in page.text
+
+
+def test_the_share_of_each_channel_that_is_not_scored_is_told(run, tmp_path, cli):
+    events = toy_events(900, 2)
+    is_lost = (events["label"] == 1) & (np.arange(900) % 2 == 0)
+    file = write_tree(tmp_path / "a.root", toy_events(900, 2, sizes=np.where(is_lost, 0, 6)))
+    share = is_lost.sum() / (events["label"] == 1).sum()
+    _, text = cli("evaluate", run.folder, file, "--output", tmp_path)
+    assert f"Not scored, by channel: narrow 0.0%, wide {share:.1%}, hot 0.0%" in text
+    result = json.loads((tmp_path / "metrics.json").read_text())
+    assert [channel["not_scored"] for channel in result["channels"].values()] == [0, share, 0]
+    assert f"{share:.1%} of the events of wide that pass the cut are not scored" in result["warnings"][0]
+    assert f"<td>{share:.1%}</td>" in (tmp_path / "report.html").read_text()

@@ -130,6 +130,14 @@ def test_a_shuffle_with_new_events_needs_ids_to_sort_out_tiny_clouds(coarse):
         assert np.array_equal(flags(run, mixed), np.append(trained_on, np.zeros(3000, bool))[order])
 
 
+def test_without_ids_a_change_to_some_of_its_events_does_not_skew_a_report(run, tmp_path):
+    changed = without_ids(TRAINING) | {"hit_e": TRAINING["hit_e"] * np.where(TRAINING["label"] == 2, 1.01, 1)}
+    channels = bdgcnn.evaluate(run, ak.Array(changed), output=tmp_path, settings="data.event_id=[]")[
+        "channels"
+    ]
+    assert [channel["events"] for channel in channels.values()] == pytest.approx([50] * 3, abs=22)
+
+
 def test_large_clouds_of_a_few_small_integers_are_no_evidence(tmp_path):
     def pixels(seed):
         events = toy_events(1500, seed, sizes=np.full(1500, 5))

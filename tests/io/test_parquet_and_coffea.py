@@ -3,7 +3,6 @@
 import datetime
 
 import awkward as ak
-import cloudpickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -187,7 +186,7 @@ def test_nanoevents_give_the_rows_of_their_file(nano, mode, tmp_path):
         found = run.predict(given)
         likely = given.Tau[found["bdgcnn_prob_hot"] > 0.3].pt
         if mode == "dask":
-            found, likely = cloudpickle.loads(cloudpickle.dumps(found)).compute(), likely.compute()
+            found, likely = found.compute(), likely.compute()
         expected = run.predict(plain)
         assert found.fields == expected.fields
         assert_same_scores(found, expected)

@@ -82,3 +82,16 @@ def test_an_observer_with_few_values_is_flattened_too():
     of_threes = np.bincount(rows["channel"], weights * (rows["observers"][:, 0] == 3))
     np.testing.assert_allclose(of_threes, of_threes[0])
     np.testing.assert_allclose(np.bincount(rows["channel"], weights), 100)
+
+
+def test_bins_that_a_channel_lacks_are_trained_on_too():
+    config = bdgcnn.load_config(toy_config("a", "b", training__flatten="energy"))
+    rows = np.zeros(9000, row_type(config))
+    rows["channel"], rows["weight"] = np.arange(9000) % 3, 1
+    energies = np.random.default_rng(0).uniform(0, 1 + rows["channel"])
+    rows["observers"][:, 0] = energies
+    weights = Reweighting.fit(config, rows).weights(rows)
+    assert weights.min() > 0.3 and weights.sum() == pytest.approx(9000)
+    for low, present in ((0.1, 3), (1.1, 2)):
+        sums = np.bincount(rows["channel"], weights * (low < energies) * (energies < low + 0.7))[-present:]
+        assert sums == pytest.approx(np.full(present, sums.mean()), rel=0.05)

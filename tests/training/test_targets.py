@@ -191,7 +191,7 @@ def awkward_truths(count, seed):
         "degrees": np.degrees(phi) % 360,
         "late": 1e9 + 10 * plain,
         "gappy": np.where(random.random(count) < 0.05, -999, 20 + plain),
-        "photons": np.where(is_hot, events["energy"], 0),
+        "photons": np.where(is_hot, np.where(random.random(count) < 0.05, -999, events["energy"]), 0),
         "true_photons": 2 * events["energy"] * random.normal(1, 0.02, count),
         "seen_wide": wide * random.normal(1, 0.1, count),
         "seen_phi": random.normal(phi, 0.1),
@@ -241,9 +241,9 @@ def test_an_angle_is_as_good_where_it_wraps(awkward, name, period, start):
     at_the_seam = np.abs(events[name] - start - period / 2) > 0.47 * period
     assert np.sqrt(np.square(misses[at_the_seam]).mean()) < 0.15 * period / (2 * np.pi)
     truths = found[name] + misses
-    assert ((found[f"{name}_low"] <= truths) & (truths <= found[f"{name}_high"])).mean() == pytest.approx(
-        0.95, abs=0.025
-    )
+    covered = (found[f"{name}_low"] <= truths) & (truths <= found[f"{name}_high"])
+    # The 1,000 calibration events and these 3,000 give an error of 0.008.
+    assert covered.mean() == pytest.approx(0.95, abs=0.035)
     reported = json.loads((run.folder / "metrics.json").read_text())["targets"][name]
     assert not reported["is_ratio"] and reported["resolution"] < 0.15 * period / (2 * np.pi)
 
@@ -269,7 +269,7 @@ def test_a_stand_in_is_not_learned(awkward):
 def test_a_row_whose_ratio_to_is_zero_is_classified_and_lacks_only_that_target(awkward):
     run, events, found = awkward
     assert sum(run.provenance.splits.values()) == 4000 and (found["bdgcnn_pred"] >= 0).all()
-    assert np.array_equal(np.isnan(found["photons"]), events["photons"] == 0)
+    assert np.array_equal(np.isnan(found["photons"]), events["photons"] <= 0)
     assert np.isfinite(found["wide"]).all()
 
 
