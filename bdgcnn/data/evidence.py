@@ -35,7 +35,8 @@ def evidence_of(rows: np.ndarray, copies: np.ndarray, has_same_id: np.ndarray, r
     evidence = np.where(has_same_id, np.log(max(recorded, 1) / np.maximum(copies, 1)), of_cloud)
     # A cloud that recurs tells nothing new the second time.
     is_first = np.zeros(len(rows), bool)
-    is_first[np.unique(rows["content_hash"], return_index=True)[1]] = True
+    matched = np.flatnonzero(copies)
+    is_first[matched[np.unique(rows["content_hash"][matched], return_index=True)[1]]] = True
     return np.where(rows["is_tiny"], evidence * is_first, PROOF) * (copies > 0)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bdgcnn.data.evidence import digitised_again, evidence_of, in_proven_series
-from bdgcnn.data.fingerprints import FINGERPRINT, fingerprints_of
+from bdgcnn.data.fingerprints import FINGERPRINT
 from bdgcnn.data.sample import NOT_SCORED
 from bdgcnn.data.seen import SeenSample
 from bdgcnn.data.splits import TEST, assign_folds
@@ -20,6 +20,10 @@ ROWS_AROUND, KNOWN_IDS_AROUND = 2048, 512
 # Where the run's events are shuffled with others, at most this share of the rows may be left in doubt.
 LARGEST_DOUBTFUL_SHARE = 0.02
 NEW = -1
+#: A fingerprint, with where and how often the record has its cloud, and whether it has its id.
+_LOOKED_UP = np.dtype(
+    [*FINGERPRINT.descr, ("first_copy", np.int64), ("copies", np.int64), ("has_known_id", np.bool_)]
+)
 
 
 class Recognised(NamedTuple):
@@ -78,22 +82,29 @@ class Recogniser:
 
     def __init__(self, seen: Sequence[SeenSample], reading: Reading) -> None:
         self._folds = reading.folds
-        self._searches = [
-            _Search(sample, reading, reading.is_own and sample is seen[-1]) for sample in seen if len(sample)
-        ]
-        self._positions = [at for at, sample in enumerate(seen) if len(sample)]
+        self._searches = [_Search(sample, reading, reading.is_own and sample is seen[-1]) for sample in seen]
 
     def __call__(self, rows: np.ndarray) -> Recognised:
         result = Recognised.nothing(rows, self._folds)
-        fingerprints = fingerprints_of(rows)
-        for position, search in zip(self._positions, self._searches, strict=True) if len(rows) else ():
-            found = search(fingerprints)
+        for position, search in enumerate(self._searches) if len(rows) else ():
+            found = search(rows)
             is_found = found.samples != NEW
             is_first = is_found & (result.samples == NEW)
             result.splits[:] = np.minimum(result.splits, found.splits)
             result.folds[is_first], result.samples[is_first] = found.folds[is_first] % self._folds, position
             result.is_copy[:] |= found.is_copy
         return result
+
+
+def _context(rows: np.ndarray) -> np.ndarray:
+    """The first of `rows`, and the first that have known ids: as many as a judgement needs."""
+    is_known = rows["has_known_id"]
+    return rows[(np.arange(len(rows)) < ROWS_AROUND) | (is_known & (np.cumsum(is_known) <= ROWS_AROUND))]
+
+
+def _are_enough(*parts: np.ndarray) -> bool:
+    known_ids = sum(rows["has_known_id"].sum() for rows in parts)
+    return sum(map(len, parts)) >= ROWS_AROUND and not 0 < known_ids < KNOWN_IDS_AROUND
 
 
 class _Search:
@@ -105,13 +116,14 @@ class _Search:
         self._ids_compare = seen.event_id == reading.event_id
         self._has_ids = self._ids_compare and bool(reading.event_id)
         self._holds_seen_events = is_own and self._ids_compare
-        self._before = self._ahead = np.zeros(0, FINGERPRINT)
+        self._before = self._ahead = np.zeros(0, _LOOKED_UP)
         self._has_read_to_the_end = False
 
-    def __call__(self, rows: np.ndarray) -> Recognised:
+    def __call__(self, fingerprints: np.ndarray) -> Recognised:
+        rows = self._looked_up(fingerprints)
         found = Recognised.nothing(rows, self._reading.folds)
         window = np.concatenate([self._before, rows])
-        if self._has_known_id(rows).any() or self._seen.by_content.find(rows["content_hash"]).rows.any():
+        if rows["has_known_id"].any() or rows["copies"].any():
             try:
                 in_window = self._find(np.concatenate([window, self._rows_after(window)]))
             except InputError as error:
@@ -120,33 +132,29 @@ class _Search:
             self._holds_seen_events |= self._reading.needs_dropped_rows and (in_window.samples != NEW).any()
         if self._holds_seen_events and not self._seen.has_dropped_rows:
             self._place_unrecorded(rows, found)
-        self._before = self._context(window[::-1])[::-1]
+        self._before = _context(window[::-1])[::-1]
         return found
 
-    def _has_known_id(self, rows: np.ndarray) -> np.ndarray:
-        if not self._has_ids or self._seen.split_hashes is None:
-            return np.zeros(len(rows), bool)
-        return self._seen.by_id.find(rows["split_hash"]).rows > 0
-
-    def _context(self, rows: np.ndarray) -> np.ndarray:
-        """The first of `rows`, and the first that have known ids: as many as a judgement needs."""
-        is_known = self._has_known_id(rows)
-        return rows[(np.arange(len(rows)) < ROWS_AROUND) | (is_known & (np.cumsum(is_known) <= ROWS_AROUND))]
-
-    def _is_enough(self, window: np.ndarray) -> bool:
-        return len(window) >= ROWS_AROUND and not 0 < self._has_known_id(window).sum() < KNOWN_IDS_AROUND
+    def _looked_up(self, fingerprints: np.ndarray) -> np.ndarray:
+        rows = np.zeros(len(fingerprints), _LOOKED_UP)
+        for name in FINGERPRINT.names or ():
+            rows[name] = fingerprints[name]
+        rows["first_copy"], rows["copies"] = self._seen.by_content.find(rows["content_hash"])
+        if self._has_ids and self._seen.split_hashes is not None:
+            rows["has_known_id"] = self._seen.by_id.find(rows["split_hash"]).rows > 0
+        return rows
 
     def _rows_after(self, window: np.ndarray) -> np.ndarray:
         """As many of the file's rows that follow the `window` as are needed to judge its own."""
         after = int(window["entry"][-1]) + 1
         self._ahead = self._ahead[self._ahead["entry"] >= after]
-        if self._has_read_to_the_end or self._is_enough(np.concatenate([window, self._ahead])):
+        if self._has_read_to_the_end or _are_enough(window, self._ahead):
             return self._ahead
         self._ahead = self._ahead[:0]
         with closing(self._reading.rows_from(after)) as parts:
             for rows in parts:
-                self._ahead = self._context(np.concatenate([self._ahead, fingerprints_of(rows)]))
-                if self._is_enough(np.concatenate([window, self._ahead])):
+                self._ahead = _context(np.concatenate([self._ahead, self._looked_up(rows)]))
+                if _are_enough(window, self._ahead):
                     return self._ahead
         self._has_read_to_the_end = True
         return self._ahead
@@ -160,11 +168,11 @@ class _Search:
             result.splits[chosen], result.folds[chosen] = np.minimum(splits, TEST), folds
             result.samples[chosen], result.is_copy[chosen] = 0, is_copy
 
-        first, copies = seen.by_content.find(rows["content_hash"])
-        is_exact, own_splits = seen.exact_copies(rows)
-        is_exact &= self._ids_compare
+        first, copies, has_known_id = rows["first_copy"], rows["copies"], rows["has_known_id"]
+        is_exact, own_splits = np.zeros(len(rows), bool), np.zeros(len(rows), np.int8)
+        if self._ids_compare:
+            is_exact[copies > 0], own_splits[copies > 0] = seen.exact_copies(rows[copies > 0])
         own_folds = assign_folds(rows["split_hash"], self._reading.folds)
-        has_known_id = self._has_known_id(rows)
         should_match = ~self._may_be_unrecorded(rows)
 
         by_id = np.zeros(len(rows), bool)

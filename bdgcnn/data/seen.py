@@ -29,8 +29,13 @@ class Index:
 
     def find(self, keys: np.ndarray) -> Matches:
         """Where those `keys` are."""
-        first = np.searchsorted(self._keys, keys)
-        return Matches(first, np.searchsorted(self._keys, keys, side="right") - first)
+        # In their order, the searches stay in the processor's cache.
+        order = np.argsort(keys)
+        first, after = np.empty((2, len(keys)), np.int64)
+        first[order], after[order] = (
+            np.searchsorted(self._keys, keys[order], side) for side in ("left", "right")
+        )
+        return Matches(first, after - first)
 
     def rows(self, places: np.ndarray) -> np.ndarray:
         """The positions in the record of the rows at those `places` of the index."""

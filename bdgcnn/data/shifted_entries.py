@@ -187,8 +187,10 @@ class ShiftedEntries:
         self._add_merged(masks)
         positions = self._follow_links(masks)
         self.arrays |= positions
-        for thinned, mask in masks.items():
-            self.arrays[thinned] = _where(self.arrays[thinned], mask, thinned)
+        for mask in {id(mask): mask for mask in masks.values()}.values():
+            self.arrays |= _thinned(
+                {other: self.arrays[other] for other in masks if masks[other] is mask}, mask
+            )
         # An indexed list that has lost elements of its own must still be looked up again.
         looked_up = {name for name, recipe in self._graph.recipes.items() if recipe.kind == "indexed"}
         self._follow({*masks, *positions} - looked_up)
@@ -244,14 +246,15 @@ def _is_one_element(name: str) -> bool:
     return re.fullmatch(r"\([\w.]+\[\d+\]\)", name) is not None
 
 
-def _where(array: ak.Array, mask: ak.Array, name: str) -> ak.Array:
-    """The elements of `array`, which is the branch `name`, that pass the `mask`."""
-    if array.ndim > mask.ndim:  # each element is a list of columns
-        return ak.from_regular(array, axis=1)[mask]
-    if not have_equal_lengths(array, mask):
-        raise InputError(
-            f"{name!r} must lose the points that `keep` drops, but its lists have other lengths."
-        )
-    kept = ak.Array(flat(array)[flat(mask)])
-    kept = ak.unflatten(kept, flat(ak.sum(mask, axis=-1)))
-    return ak.unflatten(kept, ak.num(mask, axis=1)) if mask.ndim == 3 else kept
+def _thinned(arrays: Mapping[str, ak.Array], mask: ak.Array) -> dict[str, ak.Array]:
+    """The elements that pass the `mask`, in each of the `arrays` of one collection."""
+    like, places = mask[mask], np.flatnonzero(flat(mask))
+    thinned = {}
+    for name, array in arrays.items():
+        if array.ndim > mask.ndim:  # each element is a list of columns
+            thinned[name] = ak.from_regular(array, axis=1)[mask]
+        elif have_equal_lengths(array, mask):
+            thinned[name] = with_values(like, flat(array).take(places))
+        else:
+            raise InputError(f"{name!r} must lose the points that `keep` drops, but has other lengths.")
+    return thinned

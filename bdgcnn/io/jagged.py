@@ -19,9 +19,24 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def flat(array: ak.Array) -> np.ndarray:
     """All the numbers of a nested `array`, in one dimension."""
+    if (offsets := _offsets(array)) is not None:
+        return array.layout.content.data[offsets[0] : offsets[-1]]
     while array.ndim > 1:
         array = ak.flatten(array)
     return np.asarray(array)
+
+
+def _offsets(array: ak.Array) -> np.ndarray | None:
+    """Where its lists begin, if they are plain lists of numbers. With those, NumPy is ten times as fast."""
+    layout = getattr(array, "layout", None)
+    is_plain = (
+        isinstance(layout, ak.contents.ListOffsetArray)
+        and isinstance(layout.content, ak.contents.NumpyArray)
+        and isinstance(layout.content.data, np.ndarray)
+        and layout.content.data.ndim == 1
+        and not layout.parameter("__array__")
+    )
+    return np.asarray(array.layout.offsets) if is_plain else None
 
 
 def element(array: ak.Array, position: int) -> np.ndarray:
@@ -40,12 +55,16 @@ def values_per_entry(array: ak.Array) -> np.ndarray:
     """[entries]: how many numbers each entry of `array` holds, in lists or in lists of lists."""
     if array.ndim == 1:
         return np.ones(len(array), np.int64)
+    if (offsets := _offsets(array)) is not None:
+        return np.diff(offsets).astype(np.int64)
     counts = ak.num(array, axis=array.ndim - 1)
     return np.asarray(ak.sum(counts, axis=1) if array.ndim == 3 else counts)
 
 
 def have_equal_lengths(first: ak.Array, second: ak.Array) -> bool:
     """Whether the lists of `first` and `second` line up, at every depth."""
+    if first.ndim == second.ndim == 2:
+        return np.array_equal(values_per_entry(first), values_per_entry(second))
     return first.ndim == second.ndim and all(
         np.array_equal(flat(ak.num(first, axis=axis)), flat(ak.num(second, axis=axis)))
         for axis in range(1, first.ndim)

@@ -189,6 +189,9 @@ def test_nanoevents_give_the_rows_of_their_file(nano, mode, tmp_path):
             found, likely = found.compute(), likely.compute()
         expected = run.predict(plain)
         assert found.fields == expected.fields
+        if mode == "dask" and not given.known_divisions:
+            assert found["bdgcnn_entry"][-1] == -1
+            expected = ak.without_field(expected, "bdgcnn_entry")
         assert_same_scores(found, expected)
         assert likely.tolist() == plain["Tau_pt"][expected["bdgcnn_prob_hot"] > 0.3].tolist()
     reports = [bdgcnn.evaluate(run, given, output=tmp_path, overwrite=True) for given in (events, file)]
