@@ -67,7 +67,7 @@ def test_the_ntuple_has_the_promised_branches(run, new_file, tmp_path, cli):
         "draws": 5,
         "seed": 1,
     }
-    expected |= {"model_hash": run.model_hash, "source_file": str(new_file), "format_version": 3}
+    expected |= {"model_hash": run.model_hash, "source_file": str(new_file), "format_version": 4}
     assert expected.items() <= read_metadata(tmp_path / "new.bdgcnn.root").items()
     ntuple = read_ntuple(tmp_path / "new.bdgcnn.root")
     assert np.array_equal(table(ntuple, "inset"), table(ntuple, "pvalue") > 0.1)
