@@ -102,7 +102,9 @@ def _member(name: str, tree: Branches) -> Recipe | None:
         if tree.is_stored(parent := ".".join(words[:count])):
             take = partial(_field, words[count:])
             try:
-                take(tree.raw(parent, 0, 0))
+                if not (example := tree.raw(parent, 0, 0)).fields:
+                    return None
+                take(example)
             except Exception:  # no such member, or a class that uproot cannot read
                 return None
             return Recipe([parent], take, "member")

@@ -203,7 +203,7 @@ class Tree(ABC):
         array = self._array(self._branch(name), start, stop)
         if len(array) != stop - start:
             raise ValueError(f"it has {len(array)} entries where the tree has {stop - start}")
-        if array.fields:  # several of its fields are usually wanted
+        if array.fields or start == stop:  # several of its fields, or its type, are usually wanted again
             self._latest[name] = (start, stop), array
         return array
 
