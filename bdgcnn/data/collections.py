@@ -45,7 +45,9 @@ def are_one_collection(tree: Tree, first: str, second: str) -> bool:
         return False
     lengths = values_per_entry(arrays[0])
     is_telling = np.count_nonzero(lengths) >= ENOUGH_FILLED_ENTRIES and lengths.min() < lengths.max()
-    return is_telling or prefix_of(first) == prefix_of(second)
+    shorter, longer = sorted((re.split(r"[._/]", name)[:-1] for name in (first, second)), key=len)
+    are_named_alike = longer[: len(shorter)] == shorter and bool(shorter) == bool(longer)
+    return is_telling or are_named_alike
 
 
 def check_line_up(tree: Tree, names: Sequence[str], index: str | None) -> None:

@@ -20,6 +20,7 @@ LARGEST_CHANCE_OF_AGREEMENT = 1e-12
 # An id may stand for both taus of an event, and for an event of each sample in which the ids start anew.
 MOST_ROWS_OF_AN_ID = 16
 LONGEST_PATTERN = 32
+EVERY_STEP = slice(None)
 # Below these shares of agreement, other events are among those that were digitised again.
 LEAST_EQUAL_LABELS, LEAST_EQUAL_STEPS = 0.98, 0.9
 
@@ -61,14 +62,16 @@ def in_proven_series(
     return found, bool(is_proven.sum() >= FEWEST_SERIES_OF_A_SHUFFLE)
 
 
-def _steps_alike(then: np.ndarray, now: np.ndarray, comparable: np.ndarray | bool = True) -> tuple[int, int]:
+def _steps_alike(
+    then: np.ndarray, now: np.ndarray, comparable: np.ndarray | slice = EVERY_STEP
+) -> tuple[int, int]:
     """From each row to the next: how often the two columns step the same way, and how often both step.
 
-    For independent events either way is as likely, whatever the distributions and any trend along the file.
+    For independent events either way is as likely, whatever their distributions. A step counts from the
+    median step, so that two files which are both sorted do not agree.
     """
-    signs = (np.sign(np.diff(then.astype(float))) * np.sign(np.diff(now.astype(float))))[
-        np.broadcast_to(comparable, max(len(then) - 1, 0))
-    ]
+    steps = np.diff(np.array([then, now], float))[:, comparable]
+    signs = np.sign(steps - np.median(steps, axis=1, keepdims=True)).prod(axis=0) if steps.size else steps
     return int((signs > 0).sum()), int((signs != 0).sum())
 
 
@@ -80,7 +83,9 @@ def _is_beyond_chance(alike: int, steps: int) -> bool:
 
 def _has_pattern(labels: np.ndarray) -> bool:
     """A particle gun that takes the channels in turn gives every sample the same label for each id."""
-    return any(
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    comes_in_blocks = (np.diff(labels) != 0).mean() < 0.75 * (1 - np.square(shares).sum())
+    return bool(comes_in_blocks) or any(
         _is_beyond_chance(*_steps_alike(labels[lag:], labels[:-lag])) for lag in range(2, LONGEST_PATTERN + 1)
     )
 

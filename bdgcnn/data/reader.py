@@ -152,7 +152,7 @@ class Reader:
             *self._ids,
         ]
         set_by_shifts = [name for shift in shifts.values() for name in shift.set if name in tree]
-        self._graph = BranchGraph(tree, [*used, *set_by_shifts], self.layout.points, points.collections)
+        self._graph = BranchGraph(tree, [*used, *set_by_shifts], self.layout, points.collections)
         #: All that is read. A shift needs what the derived branches are made of, too.
         self.branches = self._graph.names if shifts else list(dict.fromkeys(used))
         self._shifter = Shifter(self._graph, self.layout, by_tau)

@@ -1,13 +1,14 @@
 """Shifting the branches of some entries, so that everything which is made of them follows."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import awkward as ak
 import numpy as np
 
 from bdgcnn.config.shifts import STRENGTH, ShiftSection
 from bdgcnn.data.collections import are_one_collection
+from bdgcnn.data.layout import Layout
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Value, parse, truth
 from bdgcnn.io.derived import Recipe
@@ -24,19 +25,18 @@ class BranchGraph:
     """The branches `names` of a `tree`, with all that they are made of.
 
     Args:
-        points: those of the `names` that have a value for each point.
+        layout: says which of the `names` have a value for each point, and which for each tau.
         collections: the config's `points.collections`.
 
     Attributes:
+        points: the branches with a value for each point.
         names: all the branches, each after its parts.
         recipes: of those that are made of others.
         columns: for each of the `collections`, the branch behind each of its columns.
     """
 
-    def __init__(
-        self, tree: Tree, names: Iterable[str], points: Sequence[str], collections: Collections
-    ) -> None:
-        self.tree, self.points = tree, points
+    def __init__(self, tree: Tree, names: Iterable[str], layout: Layout, collections: Collections) -> None:
+        self.tree, self.points, self._of_taus = tree, layout.points, set(layout.objects)
         self.names: list[str] = []
         self.recipes: dict[str, Recipe] = {}
         for name in names:
@@ -115,12 +115,12 @@ class BranchGraph:
         return groups
 
     def _belong_together(self, *groups: set[str]) -> bool:
-        """Two collections of `points.collections` never do, and nor do a table of links and its target."""
+        """Taus and points never do, nor two of `points.collections`, nor a table of links and its target."""
         of_columns = {part for columns in self.columns.values() for part in columns.values()}
         links = [recipe.parts for recipe in self.recipes.values() if recipe.kind == "indexed"]
         first, second = groups
-        if (first & of_columns and second & of_columns) or any(
-            first & {*link} and second & {*link} for link in links
+        if second & self._of_taus or any(
+            first & {*apart} and second & {*apart} for apart in (of_columns, *links)
         ):
             return False
         stored = [sorted(group - self.recipes.keys()) for group in groups]

@@ -189,7 +189,7 @@ class EventStream:
 
     @cached_property
     def files(self) -> list[CheckedFile]:
-        """What is known of each file. The first use opens and checks them all, but reads no event."""
+        """What is known of each file. The first use opens and checks them all, and reads few events."""
         files, claims = [], Claims()
         with progress_bar(len(self.sources), "checking", "file") as bar:
             for source in self.sources:

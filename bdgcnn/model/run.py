@@ -23,7 +23,7 @@ from bdgcnn.data.ranges import InputCheck
 from bdgcnn.data.seen import SeenSample
 from bdgcnn.data.splits import CALIBRATION, TEST, TRAIN, VALIDATION, among
 from bdgcnn.data.streams import EventStream
-from bdgcnn.errors import InputError
+from bdgcnn.errors import InputError, JobError
 from bdgcnn.io.arrays import is_lazy
 from bdgcnn.io.finding import find_sources, given_sources
 from bdgcnn.io.opening import open_tree
@@ -234,7 +234,7 @@ class Run:
         if last.split_hashes is not None or not last.event_id:
             return self.provenance
         config = self.config.without_sets.with_data(observers=()).replace(systematics={})
-        with suppress(InputError):
+        with suppress(InputError, JobError):
             if (stream := EventStream.of_config(config)).is_of(self.provenance):
                 parts = [
                     fingerprints_of(events.sample.rows) for events in stream.read("reading the run's ids")

@@ -176,8 +176,10 @@ def test_labels_that_agree_are_enough(run, tmp_path):
     assert bdgcnn.evaluate(run, ak.Array(others), output=tmp_path)["events"] == run.provenance.splits["test"]
 
 
-@pytest.mark.parametrize("labels", [np.arange(1500) % 3, np.arange(1500) // 500], ids=["in turn", "sorted"])
-def test_labels_that_follow_from_the_id_are_no_evidence(tmp_path, labels):
+@pytest.mark.parametrize("in_a_row", [1, 13, 500])
+def test_labels_that_follow_from_the_id_are_no_evidence(tmp_path, in_a_row):
+    labels = np.arange(1500) // in_a_row % 3
+
     def gun(seed):
         events = toy_events(1500, seed) | {"run": np.ones(1500), "event": np.arange(1500), "label": labels}
         return events | {"hit_e": events["hit_e"] * 10.0**labels}
@@ -223,3 +225,4 @@ def test_independent_columns_never_agree_beyond_chance_even_on_a_common_trend(se
     random = np.random.default_rng(seed)
     then, now = random.integers(0, values, (2, count)) + np.arange(count) // 200 * values
     assert not _is_beyond_chance(*_steps_alike(then, now))
+    assert not _is_beyond_chance(*_steps_alike(*np.sort(random.random((2, count)))))
