@@ -96,17 +96,16 @@ class Likelihood:
         """[events]: the labels' part of the `nll` of those `outputs` and `truths`."""
         return label_nll(self._logits(outputs), truths[:, 0], self._noise)
 
+    def of_targets(self, outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
+        """[events]: the targets' part of the `nll` of those `outputs`, `truths` and `is_steadied`."""
+        each = target_nll(outputs[:, :, self._channels :], truths[:, 1:], is_steadied, self._periodic)
+        weighted = [weight * own for weight, own in zip(self.target_weights, each.T, strict=True)]
+        return torch.stack(weighted).sum(dim=0)
+
     def nll(self, outputs: Tensor, truths: Tensor, is_steadied: bool) -> Tensor:
         """[events], from `outputs[draws, events, ·]` and `truths`. `is_steadied` is for `target_nll`."""
         nll = self.of_labels(outputs, truths)
-        if self.target_weights:
-            of_targets = target_nll(
-                outputs[:, :, self._channels :], truths[:, 1:], is_steadied, self._periodic
-            )
-            nll = nll + sum(
-                weight * own for weight, own in zip(self.target_weights, of_targets.T, strict=True)
-            )
-        return nll
+        return nll + self.of_targets(outputs, truths, is_steadied) if self.target_weights else nll
 
     def simulate(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         """Truths drawn by `generator` from what the first draw of `outputs` predicts."""

@@ -117,7 +117,7 @@ class Trainer:
     def step(self, batch: Batch, generator: torch.Generator, step: int) -> Tensor:
         """Update the posterior once. Returns the loss, the first draw's NLL of the labels, and the penalty.
 
-        With targets, the first draw's loss for those comes last. All stay on the device, since reading them
+        With targets, the first draw's NLL of those comes last. All stay on the device, since reading them
         would stall a GPU.
 
         Args:
@@ -144,20 +144,25 @@ class Trainer:
         outputs = self.problem.outputs(batch.inputs, weights)
         events = events or len(batch.targets)
 
-        def share_of_nll(draws: Tensor) -> Tensor:
-            return self.problem.total(self.problem.nll(draws, batch.targets), batch.event_weights) / events
+        def share(of_events: Tensor) -> Tensor:
+            return self.problem.total(of_events, batch.event_weights) / events
 
-        nll = share_of_nll(outputs)
+        nll = share(self.problem.nll(outputs, batch.targets))
         # Every rank has the same weights, and so the same penalty. Added up, it must count once.
         penalty = penalty / self.team.size
         loss = nll + per_event * penalty
         loss.backward()
-        of_one_draw = share_of_nll(outputs[:1].detach()) if len(outputs) > 1 else nll
-        terms = [loss, of_one_draw, penalty]
+        first, likelihood = outputs[:1].detach(), self.problem.likelihood
         if self.config.targets:
-            label_nll = self.problem.likelihood.of_labels(outputs[:1].detach(), batch.targets)
-            of_labels = self.problem.total(label_nll, batch.event_weights) / events
-            terms = [loss, of_labels, penalty, of_one_draw - of_labels]
+            # The plain NLL is logged, so that it compares with the validation split's.
+            of_targets = likelihood.of_targets(first, batch.targets, is_steadied=False)
+            terms = [loss, share(likelihood.of_labels(first, batch.targets)), penalty, share(of_targets)]
+        else:
+            terms = [
+                loss,
+                share(self.problem.nll(first, batch.targets)) if len(outputs) > 1 else nll,
+                penalty,
+            ]
         parts = torch.stack(terms).detach()
         self.team.add_up([parts, *self.fitting.gradients])
         self.optimiser.step(rate)

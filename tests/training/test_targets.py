@@ -311,4 +311,4 @@ def test_the_history_has_the_labels_nll_apart_from_the_targets_loss(regressing):
     assert last["validation_nll"] == pytest.approx(metrics["nll"], abs=0.1)
     assert last["nll"] == pytest.approx(metrics["nll"], abs=0.1)
     assert last["validation_target_loss"] < 0
-    assert last["loss"] == pytest.approx(last["nll"] + last["target_loss"], abs=0.01)
+    assert last["target_loss"] == pytest.approx(last["validation_target_loss"], abs=0.1)

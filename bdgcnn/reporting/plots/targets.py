@@ -13,6 +13,8 @@ from bdgcnn.stats.resolution import PULL_EDGES
 
 # metrics.json has them all.
 MOST_ROWS = 8
+# On a linear axis, the first bins of so wide a range would lie on top of each other.
+LOGARITHMIC_SPAN = 100
 
 
 def target_results(
@@ -54,4 +56,6 @@ def target_results(
                 draw_bins(axes, bins, baselines, color=ORANGE, label=f"{as_text(ratio_to, 16)} alone")
                 axes.legend(handlelength=1)
             axes.set(xlabel=as_text(against, 28), ylabel=label)
+            if bins and 0 < LOGARITHMIC_SPAN * bins[0].low < bins[-1].high:
+                axes.set_xscale("log")
     return figure
