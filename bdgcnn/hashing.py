@@ -53,16 +53,17 @@ def text_codes(texts: np.ndarray) -> np.ndarray:
     return np.array([*map(text_code, distinct.tolist())])[places]
 
 
+def id_integers(column: np.ndarray) -> np.ndarray:
+    """One `column` of an event id as integers. Equal ids give the same ones, whatever type stores them."""
+    if column.dtype.kind == "U":
+        column = text_codes(column)
+    if column.dtype.kind != "f":
+        return column.astype(np.int64)
+    whole = (column == np.floor(column)) & (np.abs(column) < 2.0**63)
+    as_integer = np.where(whole, column, 0).astype(np.int64)
+    return np.where(whole, as_integer, column.astype(float).view(np.int64))
+
+
 def hash_ids(columns: list[np.ndarray]) -> np.ndarray:
-    """[entries]: a hash of the event id in `columns`. Equal ids hash alike, whatever type stores them."""
-
-    def word(column: np.ndarray) -> np.ndarray:
-        if column.dtype.kind == "U":
-            column = text_codes(column)
-        if column.dtype.kind != "f":
-            return column.astype(np.int64)
-        whole = (column == np.floor(column)) & (np.abs(column) < 2.0**63)
-        as_integer = np.where(whole, column, 0).astype(np.int64)
-        return np.where(whole, as_integer, column.astype(float).view(np.int64))
-
-    return hash_columns(map(word, columns), len(columns[0]))
+    """[entries]: a hash of the event id in `columns`."""
+    return hash_columns(map(id_integers, columns), len(columns[0]))

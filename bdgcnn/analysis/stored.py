@@ -57,13 +57,13 @@ class StoredFile:
         return self.metadata["lacking"]
 
 
-def _as_listed(source: Source, metadata: dict[str, Any], run: Run, is_alone: bool) -> Source:
+def _as_listed(source: Source, metadata: dict[str, Any], run: Run) -> Source:
     """The ntuple `source` with the channel and the normalisation that the run knows its input by."""
     uuid = metadata["source_identity"].split()[0]
     is_labelled = run.config.data.label and run.config.data.label not in metadata.get("lacking", ())
     if uuid not in run.provenance.uuids and is_labelled and not run.config.data.files[0].cross_section:
         return source
-    return run.as_known(source, uuid, is_alone)
+    return run.as_known(source, uuid)
 
 
 class StoredStream:
@@ -94,7 +94,7 @@ class StoredStream:
             metadata = read_metadata(source.location)
             is_listed = source.channel or source.cross_section
             if labelled and not is_listed:
-                source = _as_listed(source, metadata, run, is_alone=len(sources) == 1)
+                source = _as_listed(source, metadata, run)
             self.files.append(StoredFile(source, metadata))
             self._check(self.files[-1], scorer)
         self.sources = [file.source for file in self.files]

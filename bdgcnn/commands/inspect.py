@@ -63,7 +63,7 @@ def prepare(
     """
     source, *others = given_sources(file)
     if others:
-        raise InputError(f"{file} matches {1 + len(others)} files; inspect takes one.")
+        raise InputError(f"{file} matches {1 + len(others)} files; inspect takes one, such as {source}.")
     target = None if starter_config is None else output_path(starter_config)
     if target:
         check_outputs([target], overwrite, [source.location])

@@ -9,7 +9,7 @@ from bdgcnn.data.splits import FEWEST_POINTS_OF_A_UNIQUE_CLOUD, hash_groups
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name
 from bdgcnn.expressions.functions import Groups
-from bdgcnn.hashing import hash_columns, hash_ids, text_codes
+from bdgcnn.hashing import hash_columns, hash_ids, id_integers, text_codes
 from bdgcnn.jit import compiled
 
 # Many points are not enough if they hold only a few small integers, as a cluster of pixels does.
@@ -21,7 +21,7 @@ FINGERPRINT = np.dtype(
         ("entry", np.int64),
         ("outline", np.float32),
         *((name, np.int32) for name in ("source", "slot", "channel")),
-        ("status", np.uint32),
+        *((name, np.uint32) for name in ("id_sum", "status")),
         ("is_tiny", np.bool_),
     ]
 )
@@ -58,7 +58,7 @@ def _count_distinct(values: np.ndarray, sizes: np.ndarray, most: int) -> np.ndar
 def add_fingerprints(
     rows: np.ndarray, table: Table, inputs: Sequence[Name], ids: Sequence[str], spreads_tiny_clouds: bool
 ) -> None:
-    """Fill in the hashes, the `outline` and `is_tiny` of the `rows` of `table`.
+    """Fill in the hashes, `id_sum`, `outline` and `is_tiny` of the `rows` of `table`.
 
     Args:
         inputs, ids: the branches that the network's inputs read, and those of the event id, if there is one.
@@ -83,7 +83,9 @@ def add_fingerprints(
     rows["outline"] = np.nan_to_num(sums, posinf=0, neginf=0).sum(axis=0)
 
     if ids:
-        event_hashes = split_hashes = hash_ids([_known_id(table, name) for name in ids])
+        columns = [id_integers(_known_id(table, name)) for name in ids]
+        event_hashes = split_hashes = hash_ids(columns)
+        rows["id_sum"] = table.to_rows(np.sum(columns, axis=0).astype(np.uint32))
     else:
         event_hashes = hash_groups(rows["content_hash"], table.rows_per_entry)
         entries = table.first_entry + np.arange(len(event_hashes), dtype=np.int64)

@@ -210,8 +210,9 @@ class Table:
             at = is_invalid.argmax()
             raise InputError(
                 f"points.index: in entry {self.first_entry + entry[at]}, {name!r} holds {index[at]}, but "
-                f"{self.layout.objects[0]!r} has {self.rows_per_entry[entry[at]]} values. If that is a "
-                "truth branch which this file leaves empty, take it out of data.label or data.observers."
+                f"{self.layout.objects[0]!r} has {self.rows_per_entry[entry[at]]} values. An index counts "
+                "among the taus as they were stored, so select none beforehand. If that is a truth branch "
+                "which this file leaves empty, take it out of data.label or data.observers."
             )
         # A negative or null index, or an unsigned −1, is the usual mark of a point that belongs to no tau.
         owned = np.flatnonzero(index >= 0)

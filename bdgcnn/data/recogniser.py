@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bdgcnn.data.evidence import digitised_again, evidence_of, in_proven_series
+from bdgcnn.data.evidence import evidence_of, in_proven_series
 from bdgcnn.data.fingerprints import FINGERPRINT
 from bdgcnn.data.sample import NOT_SCORED
 from bdgcnn.data.seen import SeenSample
@@ -107,6 +107,13 @@ def _are_enough(*parts: np.ndarray) -> bool:
     return sum(map(len, parts)) >= ROWS_AROUND and not 0 < known_ids < KNOWN_IDS_AROUND
 
 
+def _follows(is_found: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """[rows]: whether the last row that `counts`, or else the first, is one that `is_found`."""
+    if not counts.any():
+        return counts
+    return is_found[counts][np.maximum(np.cumsum(counts) - 1, 0)]
+
+
 class _Search:
     """The search of one file for one sample. It keeps the last few rows, and reads ahead where it must."""
 
@@ -195,6 +202,11 @@ class _Search:
         in_place = by_content & is_exact
         place(in_place, own_splits[in_place], own_folds[in_place], is_copy=True)
 
+        if seen.split_hashes is None and self._ids_compare:
+            # Before format 4 the test split was not recorded. Its rows lie among those that were.
+            is_found = result.samples != NEW
+            is_among = _follows(is_found, should_match) & ~is_found & (seen.splits_by_id(rows) == TEST)
+            place(is_among, np.array(TEST), own_folds[is_among], is_copy=True)
         if (is_shuffled or is_mixed) and self._can_thin:
             # The others may be the run's too, changed in one kind of point. So all are thinned alike.
             is_new = result.samples == NEW
@@ -231,13 +243,15 @@ class _Search:
         return found | (matches & ~recurs), True
 
     def _are_digitised_again(self, changed: np.ndarray) -> bool:
-        are_seen, all_are = digitised_again(self._seen, changed, self._reading.has_labels)
-        if are_seen and not (all_are or self._reading.may_thin):
+        if not len(changed):
+            return False
+        verdict = self._seen.recorded_ids.judge(changed, self._reading.has_labels)
+        if verdict.some and not (verdict.all or self._reading.may_thin):
             raise InputError(
-                "by their ids, some of its events are the run's, digitised again, and others are not. Give "
-                "the two kinds in separate files, with their labels."
+                "by their ids, some of its events are the run's, digitised again, and others may be new. "
+                "Give the two kinds in separate files, with their labels."
             )
-        return are_seen
+        return verdict.some
 
     def _one_copy(self, rows: np.ndarray, first: np.ndarray, copies: np.ndarray) -> np.ndarray:
         """For each row, the position in the record of a row with its cloud.

@@ -38,6 +38,7 @@ def row_type(config: Config) -> np.dtype:
             ("weight_factor", np.float64),  # the weight is `data.weight` times this
             ("targets", np.float64, (len(config.targets),)),  # NaN where one is not known
             ("references", np.float64, (len(config.targets),)),  # what each is a ratio to; NaN for 0
+            ("id_sum", np.uint32),  # of the numbers in its event id, which counts up with the events
             ("outline", np.float32),  # a sum of its inputs, which digitising it again hardly changes
             ("size", np.int32),
             ("source", np.int32),
@@ -201,7 +202,7 @@ class Tally:
     @property
     def unclaimed_labels(self) -> str:
         """The commonest labels that no channel claims, each with its count."""
-        named = [f"{value} ({count:,} times)" for value, count in self.unclaimed.most_common(20)]
+        named = [f"{value or 'none'} ({count:,} times)" for value, count in self.unclaimed.most_common(20)]
         return ", ".join(named) + (", ..." if len(self.unclaimed) > len(named) else "")
 
     @property

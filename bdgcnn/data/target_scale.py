@@ -18,6 +18,9 @@ WIDE_RANGE, LONG_TAIL = 100, 10
 FARTHEST_CENTRE_OF_A_FLOAT = 1000
 # sinh of this is still a float32.
 LARGEST_LOGARITHM = 80.0
+NINES = (-99.0, -999.0, -9999.0, -99999.0, 999.0, 9999.0, 99999.0)
+# A stand-in among the true values occurs more than this many times as often as those beside it.
+SPIKE = 10
 
 
 def wrapped(angles: np.ndarray, period: np.ndarray | float = 2 * np.pi) -> np.ndarray:
@@ -29,14 +32,34 @@ def stand_ins(values: np.ndarray) -> tuple[float, ...]:
     """Those of a target's finite `values` that stand for "not known", such as −999, or −1 among energies."""
     distinct, counts = np.unique(values, return_counts=True)
     # With fewer others, the value may be one of a few true ones, as a charge of −1 is.
-    for end, others in ((0, slice(1, None)), (-1, slice(-1))) if len(distinct) > 3 else ():
+    if len(distinct) <= 3:
+        return ()
+    found = []
+    for end, others in ((0, slice(1, None)), (-1, slice(-1))):
         value, rest = distinct[end], distinct[others]
         gap, extent = np.abs(rest - value).min(), np.ptp(rest)
         is_conventional = re.fullmatch(r"-?9+(\.9+)?|-10*", f"{value:.7g}") is not None or gap > 1e4 * extent
         is_the_only_negative = value < 0 <= rest[0] and (counts[0] > 1 or is_conventional)
         if is_the_only_negative or (is_conventional and gap > extent / 2):
-            return (float(value), *stand_ins(values[values != value]))
-    return ()
+            found.append(value)
+    # Among the true values, one shows by being far commoner than those beside it.
+    beside = np.maximum(np.append(counts[1:], 0), np.append(0, counts[:-1]))
+    found += list(distinct[_is_among(distinct, NINES) & (counts > SPIKE * beside)])
+    return (float(found[0]), *stand_ins(values[values != found[0]])) if found else ()
+
+
+def _with_later_ones(missing: tuple[float, ...], values: np.ndarray) -> tuple[float, ...]:
+    """The stand-ins `missing`, and the usual ones that are far from the other `values`.
+
+    A file that is scored later may have one that the training's had not.
+    """
+    known = values[np.isfinite(values) & ~_is_among(values, missing)]
+    if not len(known):
+        return missing
+    margin = np.ptp(known) / 2
+    low = known.min() - margin if known.min() < 0 else 0
+    far = [value for value in (-1.0, *NINES) if value < low or value > known.max() + margin]
+    return tuple(dict.fromkeys([*missing, *far]))
 
 
 def _knee(ratios: np.ndarray, is_logarithmic: bool | None) -> float | None:
@@ -86,7 +109,11 @@ class TargetScale:
                 shown,
                 100 * is_missing.mean(),
             )
+        if spec.missing is None:
+            missing = _with_later_ones(missing, truths)
         missing_references = stand_ins(references[np.isfinite(references)])
+        if spec.ratio_to:
+            missing_references = _with_later_ones(missing_references, references)
         ratios = (truths / references)[~is_missing & ~_is_among(references, missing_references)]
         ratios = ratios[np.isfinite(ratios)]
         if not len(ratios):

@@ -96,7 +96,8 @@ def given_sources(files: Files, data: DataSection | None = None) -> list[Source]
     if is_array(files):
         return [Source.in_memory(files)]
     names = list(files) if isinstance(files, Iterable) and not isinstance(files, str | Mapping) else [files]
-    if not all(isinstance(name, str | os.PathLike) for name in names):
+    # A DataFrame would give the names of its columns.
+    if hasattr(files, "columns") or not all(isinstance(name, str | os.PathLike) for name in names):
         raise InputError("Give the names of files, or one awkward array whose fields are the branches.")
     if not names or not all(names):
         raise InputError("An input file's name is empty, or there is none.")

@@ -133,6 +133,9 @@ class ParquetWriter:
 
     def finish(self, metadata: Mapping[str, Any], totals: Mapping[str, float]) -> int:
         """Store the `metadata`, which has the `totals` too, and return the number of entries."""
+        if not self._entries:
+            # awkward cannot read a file that has no row group.
+            self._writer.write_table(self._writer.schema.empty_table())
         self._writer.add_key_value_metadata({METADATA: to_json({**metadata, "entries": self._entries})})
         self.close()
         return self._entries

@@ -59,7 +59,16 @@ _SCALINGS = {
     "pairs": "pair_scaling",
 }
 _SEEN_FACTS = ("event_id", "trains_on_test", "has_dropped_rows")
-_SEEN_ARRAYS = ("content_hashes", "splits", "folds", "split_hashes", "outlines", "channels", "identities")
+_SEEN_ARRAYS = (
+    "content_hashes",
+    "splits",
+    "folds",
+    "split_hashes",
+    "id_sums",
+    "outlines",
+    "channels",
+    "identities",
+)
 
 GivenRun = Run | str | Path
 

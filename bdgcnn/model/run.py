@@ -317,14 +317,14 @@ class Run:
         known = []
         for source in sources:
             with open_tree(source, config.data.tree) as tree:
-                known.append(self.as_known(source, tree.uuid, is_alone=len(sources) == 1))
+                known.append(self.as_known(source, tree.uuid))
         return known
 
-    def as_known(self, source: Source, uuid: str, is_alone: bool) -> Source:
+    def as_known(self, source: Source, uuid: str) -> Source:
         """A labelled `source` with the channel and normalisation that the run gave the file of that `uuid`.
 
-        If the run gave its files those and does not know this one, it raises InputError. But a file that
-        `is_alone` needs no normalisation.
+        If the run gave its files those and does not know this one, it raises InputError. Even one file may
+        have been merged from several samples. An array in memory is taken with the weights that it has.
         """
         groups = self.config.data.files
         listed = [group for group, own in zip(groups, self.provenance.uuids, strict=True) if own == uuid]
@@ -336,7 +336,7 @@ class Run:
                 "of FILE, give --set 'data.files=[{files: FILE, channel: NAME}]', or --set data.files=FILE "
                 "if data.label holds its labels."
             )
-        if groups[0].cross_section and not is_alone:
+        if groups[0].cross_section and source.events is None:
             raise InputError(
                 f"{self.folder} has samples with cross-sections, and does not know that of {source}. "
                 "In place of the files, give --set 'data.files=[{files: FILE, cross_section: X, "

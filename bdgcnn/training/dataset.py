@@ -70,6 +70,8 @@ class Dataset:
         """
         origin = origin or Origin()
         dataset = cls._split(stream, origin)
+        if origin.earlier and not len(dataset.train):
+            raise InputError("The run of training.start_from has seen these events already. Give new files.")
         dataset._check_filled("train", "validation", "test")
         after_earlier = (
             " The files of training.start_from do not count: give new ones." if origin.earlier else ""

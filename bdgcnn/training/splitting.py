@@ -15,7 +15,7 @@ from bdgcnn.data.splits import TEST, TRAIN, assign_splits
 from bdgcnn.data.streams import EventStream
 from bdgcnn.progress import log
 
-# Each takes 24 bytes of the run. Past this many, rows that were dropped are not recorded.
+# Each takes 28 bytes of the run. Past this many, rows that were dropped are not recorded.
 MOST_DROPPED_ROWS = 2_000_000
 ROWS_AT_ONCE = 4096
 
@@ -58,10 +58,12 @@ class Origin:
             splits = assign_splits(rows["split_hash"], config.data.split, trains_on_test)
         if self.earlier and not self.recorded:
             found = self._recognise(stream, rows)
-            is_kept = (found.samples != NEW) & ~found.is_copy
-            splits[is_kept] = found.splits[is_kept]
-            splits[(found.is_copy & (found.splits < TEST)) | (splits == TRAIN) & (not self.trains)] = LEFT_OUT
-            _tell(int((is_kept & is_usable).sum()), int(((splits == LEFT_OUT) & is_usable).sum()))
+            is_known = found.samples != NEW
+            splits[is_known] = found.splits[is_known]
+            # The networks have learnt all that they can from the very same inputs.
+            splits[found.is_copy & (splits < TEST) if self.trains else splits == TRAIN] = LEFT_OUT
+            is_left_out = splits == LEFT_OUT
+            _tell(int((is_known & ~is_left_out & is_usable).sum()), int((is_left_out & is_usable).sum()))
         seen = SeenSample.of(rows, splits, config, trains_on_test, has_dropped_rows)
         return splits[is_usable], (*self.earlier, seen)
 
@@ -95,6 +97,6 @@ def _in_parts(rows: np.ndarray, first_entry: int) -> Generator[np.ndarray]:
 
 def _tell(kept: int, left_out: int) -> None:
     if kept:
-        log.info("%s events are the earlier run's, digitised again. Each keeps its split.", f"{kept:,}")
+        log.info("%s events are the earlier run's, and each keeps its split.", f"{kept:,}")
     if left_out:
         log.info("%s events that the earlier run has seen are left out.", f"{left_out:,}")

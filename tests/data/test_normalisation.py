@@ -66,7 +66,9 @@ def test_its_files_keep_their_normalisation_when_they_are_named_and_in_their_ntu
     for name, channel in direct.items():
         assert stored[name]["fraction"] == pytest.approx(channel["fraction"], rel=1e-5)
     with pytest.raises(bdgcnn.InputError, match="does not know that of"):
-        bdgcnn.evaluate(run, [folder / "a_1.root", new_file], output=tmp_path / "mixed")
+        bdgcnn.evaluate(run, new_file, output=tmp_path / "merged")
+    plain = bdgcnn.evaluate(run, settings=f"data.files={new_file}", output=tmp_path / "plain")
+    assert plain["events"] == 900
 
 
 def test_the_weight_factor_restores_a_trained_and_an_untrained_file_each_and_merged(run, tmp_path):

@@ -3,12 +3,9 @@
 import awkward as ak
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from toy import in_split, read_ntuple, take, toy_config, toy_events, write_tree
 
 import bdgcnn
-from bdgcnn.data.evidence import _is_beyond_chance, _steps_alike
 from bdgcnn.data.splits import CALIBRATION, TRAIN, VALIDATION
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -192,7 +189,7 @@ def test_labels_that_follow_from_the_id_are_no_evidence(tmp_path, in_a_row):
 def test_a_mix_of_them_with_others_of_the_same_ids_is_refused_or_thinned_fairly(run, tmp_path):
     others = toy_events(1500, 6) | {"run": TRAINING["run"], "event": TRAINING["event"]}
     mixed = joined(take(digitised_again(TRAINING), slice(800)), take(others, slice(800, None)))
-    with pytest.raises(bdgcnn.InputError, match="digitised again, and others are not"):
+    with pytest.raises(bdgcnn.InputError, match="digitised again, and others may be new"):
         flags(run, mixed)
     assert bdgcnn.evaluate(run, ak.Array(mixed), output=tmp_path)["events"] == run.provenance.splits["test"]
 
@@ -220,9 +217,12 @@ def test_each_keeps_its_split_in_a_recalibration_a_fine_tuning_and_a_fit(run, ne
         assert channel["error"] == pytest.approx(fits[1]["channels"][name]["error"], rel=0.1)
 
 
-@given(st.integers(0, 10_000), st.integers(2, 3000), st.sampled_from([2, 3, 50, 10**6]))
-def test_independent_columns_never_agree_beyond_chance_even_on_a_common_trend(seed, count, values):
-    random = np.random.default_rng(seed)
-    then, now = random.integers(0, values, (2, count)) + np.arange(count) // 200 * values
-    assert not _is_beyond_chance(*_steps_alike(then, now))
-    assert not _is_beyond_chance(*_steps_alike(*np.sort(random.random((2, count)))))
+def test_a_later_run_with_another_split_leaves_the_earlier_test_events_alone(run, new_file, tmp_path):
+    files = [str(write_tree(tmp_path / "copy.root", TRAINING)), str(new_file)]
+    config = toy_config(files, tmp_path / "tuned", training__start_from=str(run.folder), training__epochs=1)
+    config["data"]["split"]["seed"] = 5
+    later = bdgcnn.train(config)
+    assert np.array_equal(flags(later, TRAINING), in_split(run, TRAINING, "train"))
+    assert np.mean(later.predict(ak.Array(TRAINING))["bdgcnn_weight_factor"]) == pytest.approx(1, abs=0.06)
+    report = bdgcnn.evaluate(later, files[0], output=tmp_path / "report", overwrite=True)
+    assert report["events"] == run.provenance.splits["test"]

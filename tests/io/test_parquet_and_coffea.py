@@ -77,6 +77,11 @@ def test_a_file_of_empty_lists_has_rows_without_points(run, tmp_path):
     assert scores(run, tmp_path / "a.parquet", tmp_path)["bdgcnn_status"].tolist() == [2, 2, 2]
 
 
+def test_a_file_with_no_rows_gives_an_ntuple_that_can_be_read(run, tmp_path):
+    pq.write_table(TABLE.slice(0, 0), tmp_path / "a.parquet")
+    assert len(scores(run, tmp_path / "a.parquet", tmp_path)) == 0
+
+
 def test_a_folder_of_parts(run, tmp_path):
     folder = tmp_path / "taus.parquet"
     for part in range(3):
@@ -123,8 +128,9 @@ def test_commands_take_an_array_in_place_of_files(run, new_file, training_file, 
     assert sum(bdgcnn.recalibrate(run, new, output=tmp_path / "again").provenance.splits.values()) == 900
     with pytest.raises(bdgcnn.InputError, match=r"call run\.predict"):
         bdgcnn.predict(run, new, tmp_path)
-    with pytest.raises(bdgcnn.InputError, match="one awkward array"):
-        bdgcnn.evaluate(run, EVENTS, output=tmp_path / "report")
+    for other in (EVENTS, TABLE.to_pandas()):
+        with pytest.raises(bdgcnn.InputError, match="one awkward array"):
+            bdgcnn.evaluate(run, other, output=tmp_path / "report")
     assert len(repr(run)) < 300 and str(run.folder) in repr(run)
 
 

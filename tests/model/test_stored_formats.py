@@ -108,6 +108,13 @@ def test_a_stored_run_knows_its_events(stored, tmp_path, no_figures):
     assert result["events"] == counts["test"]
 
 
+def test_a_stored_run_gives_its_test_split_a_weight_factor_too(stored, tmp_path):
+    (path,) = bdgcnn.predict(stored.run, stored.folder / "events.root", tmp_path)
+    factors = columns_of(path)["bdgcnn_weight_factor"][stored.sample.is_usable & (stored.splits != TRAIN)]
+    split = stored.run.config.data.split
+    assert factors == pytest.approx(1 / (split.validation + split.calibration + split.test))
+
+
 def test_the_arrays_of_format_4_keep_their_names_and_types(run):
     """A change here is a new format: raise its number, and go on reading this one."""
     events = safetensors.numpy.load_file(run.folder / "events.safetensors")
@@ -124,6 +131,7 @@ def test_the_arrays_of_format_4_keep_their_names_and_types(run):
         "reference.1": "float32",
         "seen.0.content_hashes": "uint64",
         "seen.0.split_hashes": "uint64",
+        "seen.0.id_sums": "uint32",
         "seen.0.outlines": "float32",
         "seen.0.channels": "int16",
         "seen.0.splits": "int8",

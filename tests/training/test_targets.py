@@ -8,7 +8,8 @@ from crepes import ConformalRegressor
 from toy import predicted, toy_config, toy_events, write_tree
 
 import bdgcnn
-from bdgcnn.data.target_scale import stand_ins
+from bdgcnn.config.extras import TargetSection
+from bdgcnn.data.target_scale import TargetScale, stand_ins
 from bdgcnn.io.sources import Source
 from bdgcnn.onnx.check import Exported
 from bdgcnn.stats.regression import LOG_WIDTH_LIMIT, Intervals, Regressed
@@ -164,6 +165,9 @@ def test_an_angles_likelihood_is_a_gaussian_in_its_distance_on_the_circle():
         (np.geomspace(1, 1e4, 99), [-0.999] * 3, [-0.999]),
         (np.linspace(-3, 3, 99), [-10, -10, 3e38], [-10, 3e38]),
         (np.arange(4), [-1] * 9, [-1]),
+        (np.linspace(-800, 800, 999), [-999] * 50, [-999]),
+        (np.linspace(-8000, 8000, 999), [-999] * 50, [-999]),
+        (np.repeat(np.arange(2000), 20), [999] * 9, []),
         (np.linspace(5, 45, 99), [0] * 50, []),
         (np.linspace(0.1, 1.7, 99), [91.2] * 50, []),
         (np.linspace(-1, 1, 99), [-1] * 9, []),
@@ -264,6 +268,15 @@ def test_a_stand_in_is_not_learned(awkward):
     _, events, found = awkward
     misses = (found["gappy"] - events["gappy"])[events["gappy"] > 0]
     assert abs(np.median(misses)) < 0.05 and misses.std() < 0.2
+
+
+def test_a_stand_in_that_only_a_later_file_has_is_missing_too():
+    truths = np.linspace(5, 2000, 99)
+    scale = TargetScale.fit("energy", TargetSection(value="truth", ratio_to="seen"), truths, truths / 2)
+    later = np.array([-999, -1, 9999, 999, 2500])
+    is_missing = [True, True, True, False, False]
+    assert np.isnan(scale.transformed(later, np.full(5, 500))).tolist() == is_missing
+    assert np.isnan(scale.factors(later)).tolist() == is_missing
 
 
 def test_a_row_whose_ratio_to_is_zero_is_classified_and_lacks_only_that_target(awkward):

@@ -13,8 +13,8 @@ from bdgcnn.stats.resolution import PULL_EDGES
 
 # metrics.json has them all.
 MOST_ROWS = 8
-# On a linear axis, the first bins of so wide a range would lie on top of each other.
-LOGARITHMIC_SPAN = 100
+# On a linear axis, a first bin that is this many times narrower than the range could not be read.
+LOGARITHMIC_SPAN = 20
 
 
 def target_results(
@@ -31,6 +31,7 @@ def target_results(
     ]
     rows = rows[: max(MOST_ROWS, len(targets))]
     figure, all_axes = panels(4 * len(rows), 4, (3.6, 3.0))
+    legend = None
     for row, (name, target, against, bins) in enumerate(rows):
         what = "predicted / true" if target.is_ratio else "predicted − true"
         shown = {
@@ -51,11 +52,13 @@ def target_results(
             draw_bins(
                 axes, bins, [getattr(part.quality, field) for part in bins], color=BLUE, label="network"
             )
-            if (ratio_to := specs[name].ratio_to) and field in ("response", "resolution"):
+            if specs[name].ratio_to and field in ("response", "resolution"):
                 baselines = [getattr(part.quality, f"baseline_{field}") for part in bins]
-                draw_bins(axes, bins, baselines, color=ORANGE, label=f"{as_text(ratio_to, 16)} alone")
-                axes.legend(handlelength=1)
+                draw_bins(axes, bins, baselines, "s", color=ORANGE, label="ratio_to alone")
+                legend = axes.get_legend_handles_labels()
             axes.set(xlabel=as_text(against, 28), ylabel=label)
-            if bins and 0 < LOGARITHMIC_SPAN * bins[0].low < bins[-1].high:
+            if bins and bins[0].low > 0 and bins[-1].high > LOGARITHMIC_SPAN * bins[0].high:
                 axes.set_xscale("log")
+    if legend:
+        figure.legend(*legend, loc="outside lower center", ncols=2)
     return figure
