@@ -1,7 +1,8 @@
 """Whether rows that have a run's ids, but other inputs, are its events digitised again.
 
 Each row is compared with the rows that the run recorded under its id, and with those of a neighbouring id.
-An independent event is as likely to be nearer to either, whatever the two samples are like.
+An independent event is as likely to be nearer to either, whatever the two samples are like. The distance is
+that between the rows' outlines, which are sums of their inputs.
 """
 
 from typing import NamedTuple
