@@ -168,10 +168,12 @@ class StoredStream:
                 )
                 restoring = self._restoring(columns, held_out, is_unclaimed)
                 factors = restoring * file.source.norm if self.restores_weights else 1.0
-                rows["weight"] *= factors
+                rows["weight"] *= file.source.norm
+                tally = Tally.of(rows, list(self.config.channels) if self._labelled else ())
+                rows["weight"] = columns["weight"] * factors
                 chosen = np.flatnonzero(held_out & sample.is_scored)
                 if findings:
-                    findings.tally.add(Tally.of(rows, list(self.config.channels) if self._labelled else ()))
+                    findings.tally.add(tally)
                     findings.tally.unclaimed += Counter(
                         {UNCLAIMED_NAME: int((is_unclaimed & sample.is_scored).sum())}
                     )

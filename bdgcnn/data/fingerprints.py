@@ -21,7 +21,7 @@ FINGERPRINT = np.dtype(
         ("entry", np.int64),
         ("outline", np.float32),
         *((name, np.int32) for name in ("source", "slot", "channel")),
-        *((name, np.uint32) for name in ("id_sum", "status")),
+        *((name, np.uint32) for name in ("id_number", "status")),
         ("is_tiny", np.bool_),
     ]
 )
@@ -58,7 +58,7 @@ def _count_distinct(values: np.ndarray, sizes: np.ndarray, most: int) -> np.ndar
 def add_fingerprints(
     rows: np.ndarray, table: Table, inputs: Sequence[Name], ids: Sequence[str], spreads_tiny_clouds: bool
 ) -> None:
-    """Fill in the hashes, `id_sum`, `outline` and `is_tiny` of the `rows` of `table`.
+    """Fill in the hashes, `id_number`, `outline` and `is_tiny` of the `rows` of `table`.
 
     Args:
         inputs, ids: the branches that the network's inputs read, and those of the event id, if there is one.
@@ -85,13 +85,19 @@ def add_fingerprints(
     if ids:
         columns = [id_integers(_known_id(table, name)) for name in ids]
         event_hashes = split_hashes = hash_ids(columns)
-        rows["id_sum"] = table.to_rows(np.sum(columns, axis=0).astype(np.uint32))
+        rows["id_number"] = table.to_rows(_id_numbers(columns))
     else:
         event_hashes = hash_groups(rows["content_hash"], table.rows_per_entry)
         entries = table.first_entry + np.arange(len(event_hashes), dtype=np.int64)
         can_recur = spreads_tiny_clouds & (Groups(table.rows_per_entry).sum(~rows["is_tiny"]) == 0)
         split_hashes = np.where(can_recur, hash_columns([event_hashes, entries], len(entries)), event_hashes)
     rows["event_hash"], rows["split_hash"] = table.to_rows(event_hashes), table.to_rows(split_hashes)
+
+
+def _id_numbers(columns: list[np.ndarray]) -> np.ndarray:
+    """[entries]: the last of the id's `columns`, counted from a start that the others give."""
+    *others, counter = columns
+    return hash_columns(others, len(counter)).astype(np.uint32) + counter.astype(np.uint32)
 
 
 def _known_id(table: Table, name: str) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr
 
+from bdgcnn.data.id_pairs import IdPairs
 from bdgcnn.jit import compiled
 
 LARGEST_CHANCE = 1e-12
@@ -21,7 +22,6 @@ LEAST_SHARE_NEARER = 0.9
 LARGEST_SHARE_OF_UNLIKE_LABELS = 0.04
 # No two outlines are as far apart.
 DISTANCE_OF_UNLIKE_LABELS = 1e6
-LONGEST_CYCLE, IDS_SEARCHED_FOR_A_CYCLE = 512, 4096
 
 
 class Verdict(NamedTuple):
@@ -52,27 +52,6 @@ def _nearest(
     return distances
 
 
-def _by_place_in_cycle(numbers: np.ndarray, cycle: int) -> np.ndarray:
-    return np.argsort((numbers % cycle).astype(np.uint16), kind="stable")
-
-
-def _cycle_of(numbers: np.ndarray, columns: np.ndarray) -> int:
-    """After how many of the ids' `numbers` their `columns[·, ids]` repeat; 1 if they do not.
-
-    A particle gun that takes its settings in turn gives every sample the same ones for each id.
-    """
-    ranks = np.array([np.searchsorted(np.sort(column), column) for column in columns], float)
-    unlikeness = np.array(
-        [
-            np.square(np.diff(ranks.take(_by_place_in_cycle(numbers, cycle), axis=1))).sum()
-            for cycle in range(1, min(LONGEST_CYCLE, len(numbers) // 2 + 1) + 1)
-        ]
-    )
-    # The relative noise of each is about 1.2 / √ids.
-    is_cycle = unlikeness.min() < unlikeness[0] * (1 - 8 / np.sqrt(len(numbers)))
-    return int(unlikeness.argmin()) + 1 if is_cycle else 1
-
-
 def _occurrences(ids: np.ndarray) -> np.ndarray:
     """[rows]: how many earlier rows have the same one of the `ids`."""
     order = np.argsort(ids, kind="stable")
@@ -81,47 +60,56 @@ def _occurrences(ids: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _is_beyond_chance(is_nearer: np.ndarray, is_farther: np.ndarray, groups: np.ndarray) -> bool:
-    """A sign test in each of the `groups` of rows."""
+def _is_beyond_chance(is_nearer: np.ndarray, is_farther: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """[groups]: a sign test in each of the `groups` of rows."""
     nearer, farther = (np.bincount(groups, chosen).astype(int) for chosen in (is_nearer, is_farther))
-    return bool((bdtr(farther, nearer + farther, 0.5) < LARGEST_CHANCE).any())
+    return bdtr(farther, nearer + farther, 0.5) < LARGEST_CHANCE
 
 
 class RecordedIds:
-    """The `outlines` and `labels` of a sample's rows, whose ids have those `hashes` and `sums`."""
+    """The `outlines` and `labels` of a sample's rows, whose ids have those `hashes` and `numbers`."""
 
     def __init__(
-        self, hashes: np.ndarray, sums: np.ndarray, outlines: np.ndarray, labels: np.ndarray
+        self, hashes: np.ndarray, numbers: np.ndarray, outlines: np.ndarray, labels: np.ndarray
     ) -> None:
         order = np.argsort(hashes, kind="stable")
         self._outlines, self._labels = outlines[order].astype(float), labels[order].astype(np.int32)
         self._ids, self._starts, self._counts = np.unique(
             hashes[order], return_index=True, return_counts=True
         )
-        in_files = np.argsort(order[self._starts])
-        numbers = sums[order[self._starts]][in_files]
-        means = [
-            np.add.reduceat(column, self._starts) / self._counts for column in (self._outlines, self._labels)
-        ]
-        searched = slice(IDS_SEARCHED_FOR_A_CYCLE)
-        cycle = _cycle_of(numbers[searched], np.array(means)[:, in_files[searched]])
-        # Ids are paired off in this order. One that is left over is its own neighbour, and tells nothing.
-        in_pairs = in_files[_by_place_in_cycle(numbers, cycle)]
-        self._neighbours = np.empty_like(in_pairs)
-        self._neighbours[in_pairs] = in_pairs[np.minimum(np.arange(len(in_pairs)) ^ 1, len(in_pairs) - 1)]
+        means = np.add.reduceat([self._outlines, self._labels], self._starts, axis=1) / self._counts
+        first_rows = order[self._starts]
+        # Ids that are text have only the order of the files, and shuffled files only that of the ids.
+        orders = np.argsort(np.argsort(first_rows)), numbers[first_rows].astype(np.int64)
+        self._pairings = [IdPairs(own, means, in_cycles) for in_cycles in (False, True) for own in orders]
 
     def judge(self, rows: np.ndarray, has_labels: bool) -> Verdict:
-        """The verdict on some `rows`, all with recorded ids. Only with `has_labels` do channels count."""
+        """The verdict on some `rows`, all with recorded ids. Only with `has_labels` do channels count.
+
+        An id can fix an event's channel or energy. So rows must be nearer to their own id than to each of
+        several neighbours, of which one will have the same settings.
+        """
         ids = np.searchsorted(self._ids, rows["split_hash"])
-        compared = np.column_stack([ids, self._neighbours[ids]])
-        starts, stops = self._starts[compared], self._starts[compared] + self._counts[compared]
+        is_proven, are_all = np.array(True), True
+        for pairs in self._pairings:
+            in_groups, are_pure = self._compare(
+                rows, np.column_stack([ids, pairs.neighbours(ids)]), has_labels
+            )
+            is_proven, are_all = is_proven & in_groups, are_all and are_pure
+            if not is_proven.any():
+                return Verdict(some=False, all=False)
+        return Verdict(some=True, all=are_all)
+
+    def _compare(self, rows: np.ndarray, ids: np.ndarray, has_labels: bool) -> tuple[np.ndarray, bool]:
+        """In which groups the `rows` are nearer to the first of their `ids[rows, 2]`; and whether all are."""
+        starts, stops = self._starts[ids], self._starts[ids] + self._counts[ids]
         outlines, labels = rows["outline"].astype(float), rows["channel"].astype(np.int32)
         # Rows of one id meet the same recorded ones, so they are no independent trials, and are tested apart.
-        occurrences = _occurrences(ids)
+        occurrences = _occurrences(ids[:, 0])
         blocks = np.arange(len(rows)) // ROWS_OF_A_BLOCK
         groupings = occurrences, occurrences * (blocks[-1] + 1) + blocks
 
-        are_some = are_all = False
+        tests, are_all = [], False
         # Another calibration, or another unit, adds about the same to every outline.
         for offset in (0.0, np.median(outlines - self._outlines[starts[:, 0]])):
             for of_labels in (0.0, DISTANCE_OF_UNLIKE_LABELS) if has_labels else (0.0,):
@@ -129,8 +117,10 @@ class RecordedIds:
                     outlines - offset, labels, starts, stops, self._outlines, self._labels, of_labels
                 )
                 is_nearer, is_farther = distances[:, 0] < distances[:, 1], distances[:, 0] > distances[:, 1]
-                are_some |= any(_is_beyond_chance(is_nearer, is_farther, groups) for groups in groupings)
+                tests.append(
+                    np.concatenate([_is_beyond_chance(is_nearer, is_farther, by) for by in groupings])
+                )
                 are_all |= is_nearer.sum() > LEAST_SHARE_NEARER * (is_nearer | is_farther).sum()
                 unlike_own, unlike_other = (distances >= DISTANCE_OF_UNLIKE_LABELS).sum(axis=0)
                 are_all |= unlike_own < LARGEST_SHARE_OF_UNLIKE_LABELS * unlike_other
-        return Verdict(are_some, bool(are_some and are_all))
+        return np.any(tests, axis=0), bool(are_all)

@@ -38,7 +38,7 @@ def row_type(config: Config) -> np.dtype:
             ("weight_factor", np.float64),  # the weight is `data.weight` times this
             ("targets", np.float64, (len(config.targets),)),  # NaN where one is not known
             ("references", np.float64, (len(config.targets),)),  # what each is a ratio to; NaN for 0
-            ("id_sum", np.uint32),  # of the numbers in its event id, which counts up with the events
+            ("id_number", np.uint32),  # counts up with the last branch of its event id
             ("outline", np.float32),  # a sum of its inputs, which digitising it again hardly changes
             ("size", np.int32),
             ("source", np.int32),
@@ -103,11 +103,13 @@ class Tally:
         counts: the number of rows under "read", and under each key of `REASONS`.
         unclaimed: the number of scored rows with each label that no channel claims.
         by_channel: the same `counts` for each channel, if the rows' labels are known.
+        weights: by channel, the sums of those rows' weights.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     unclaimed: Counter[str] = field(default_factory=Counter)
     by_channel: dict[str, Counter[str]] = field(default_factory=dict)
+    weights: dict[str, dict[str, float]] = field(default_factory=dict)
 
     REASONS = (
         ("failed_cut", FAILED_CUT, "failed the cut"),
@@ -134,7 +136,17 @@ class Tally:
         shown = "s" if values.dtype.kind == "U" else ".15g"
         unclaimed = {format(value, shown): int(count) for value, count in zip(values, times, strict=True)}
         by_channel = {name: counted(lowest_bit[rows["channel"] == at]) for at, name in enumerate(channels)}
-        return cls(counted(lowest_bit), Counter(unclaimed), by_channel)
+        # The weight of a row that is not scored need not be finite.
+        finite = np.nan_to_num(rows["weight"], posinf=0, neginf=0)
+
+        def summed(chosen: np.ndarray) -> dict[str, float]:
+            own, bits = finite[chosen], lowest_bit[chosen]
+            return {"read": float(own.sum())} | {
+                key: float(own[bits == bit].sum()) for key, bit, _ in cls.REASONS
+            }
+
+        weights = {name: summed(rows["channel"] == at) for at, name in enumerate(channels)}
+        return cls(counted(lowest_bit), Counter(unclaimed), by_channel, weights)
 
     def add(self, other: "Tally") -> None:
         """Add the counts of `other` to these, in place."""
@@ -142,6 +154,9 @@ class Tally:
         self.unclaimed.update(other.unclaimed)
         for name, counts in other.by_channel.items():
             self.by_channel.setdefault(name, Counter()).update(counts)
+        for name, sums in other.weights.items():
+            own = self.weights.get(name, {})
+            self.weights[name] = {key: own.get(key, 0.0) + value for key, value in sums.items()}
 
     def as_dict(self) -> dict[str, Any]:
         """The counts as they are stored in JSON, zeros included."""
@@ -150,6 +165,7 @@ class Tally:
             stored["by_channel"] = {
                 name: {key: counts[key] for key in self.KEYS} for name, counts in self.by_channel.items()
             }
+            stored["weights_by_channel"] = self.weights
         return stored | {"unclaimed_labels": dict(self.unclaimed)}
 
     @classmethod
@@ -157,34 +173,37 @@ class Tally:
         """Rebuild a tally from what `as_dict` gave. Other keys of `stored` are ignored."""
         by_channel = {name: Counter(counts) for name, counts in stored.get("by_channel", {}).items()}
         counts = Counter({key: stored[key] for key in cls.KEYS})
-        return cls(counts, Counter(stored["unclaimed_labels"]), by_channel)
+        return cls(
+            counts, Counter(stored["unclaimed_labels"]), by_channel, stored.get("weights_by_channel", {})
+        )
 
-    def share_not_scored(self, channel: str, reasons: Sequence[str] = NOT_SCORED_FOR) -> float:
-        """The share of the rows of a `channel` that one of those `reasons` left out; NaN if it has none."""
-        counts = self.by_channel.get(channel, Counter())
-        return sum(counts[reason] for reason in reasons) / counts["read"] if counts["read"] else math.nan
+    def share_not_scored(self, channel: str) -> float:
+        """The share of the weight of a `channel` that is not scored; NaN if it has none."""
+        sums = self.weights.get(channel)
+        if not sums or not sums["read"]:
+            return math.nan
+        return sum(sums[reason] for reason in NOT_SCORED_FOR) / sums["read"]
 
     @property
     def not_scored_by_channel(self) -> str:
-        """Each channel's share of rows that are not scored, in words. Empty if there are none."""
-        shares = {
-            name: self.share_not_scored(name) for name, counts in self.by_channel.items() if counts["read"]
-        }
+        """Each channel's share that is not scored, in words. Empty if there is none."""
+        shares = {name: self.share_not_scored(name) for name, sums in self.weights.items() if sums["read"]}
         return (
             ", ".join(f"{name} {share:.1%}" for name, share in shares.items()) if any(shares.values()) else ""
         )
 
     @property
     def hidden_channels(self) -> list[str]:
-        """A warning for each channel that loses many of the rows which pass the cut."""
+        """A warning for each channel that loses much of the weight that passes the cut."""
         warnings = []
-        for name, counts in self.by_channel.items():
-            lost, passing = counts["no_points"] + counts["non_finite"], counts["read"] - counts["failed_cut"]
-            if lost > LARGEST_QUIET_LOSS * passing:
+        for name, sums in self.weights.items():
+            counts = self.by_channel[name]
+            lost, passing = sums["no_points"] + sums["non_finite"], sums["read"] - sums["failed_cut"]
+            if lost > LARGEST_QUIET_LOSS * passing > 0:
                 warnings.append(
-                    f"{lost / passing:.1%} of the events of {name} that pass the cut are not scored: "
-                    f"{counts['no_points']:,} have no points and {counts['non_finite']:,} a non-finite "
-                    "input. Its efficiency and coverage are among the others alone."
+                    f"{lost / passing:.1%} of {name}, after the cut and by weight, is not scored: "
+                    f"{counts['no_points']:,} events have no points and {counts['non_finite']:,} a "
+                    "non-finite input. Its efficiency and coverage are among the others alone."
                 )
         return warnings
 

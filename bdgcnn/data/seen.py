@@ -54,7 +54,7 @@ class SeenSample:
         split, trains_on_test: how its ids gave the splits, as for `assign_splits`.
         has_dropped_rows: whether the rows that it cut, or that no channel claimed, are recorded too.
         content_hashes, splits, folds: [rows].
-        split_hashes, id_sums, outlines, channels: [rows]; None before format 4.
+        split_hashes, id_numbers, outlines, channels: [rows]; None before format 4.
         identities: before format 4, the sorted hashes of its rows' clouds and ids together.
     """
 
@@ -66,7 +66,7 @@ class SeenSample:
     splits: np.ndarray
     folds: np.ndarray
     split_hashes: np.ndarray | None = None
-    id_sums: np.ndarray | None = None
+    id_numbers: np.ndarray | None = None
     outlines: np.ndarray | None = None
     channels: np.ndarray | None = None
     identities: np.ndarray | None = None
@@ -93,7 +93,7 @@ class SeenSample:
             splits=splits.astype(np.int8),
             folds=assign_folds(rows["split_hash"], config.training.folds).astype(np.int8),
             split_hashes=rows["split_hash"].copy(),
-            id_sums=rows["id_sum"].copy(),
+            id_numbers=rows["id_number"].copy(),
             outlines=rows["outline"].copy(),
             channels=rows["channel"].astype(np.int16),
         )
@@ -116,10 +116,10 @@ class SeenSample:
     def recorded_ids(self) -> RecordedIds:
         """What its rows were like under each event id."""
         assert self.split_hashes is not None
-        assert self.id_sums is not None
+        assert self.id_numbers is not None
         assert self.outlines is not None
         assert self.channels is not None
-        return RecordedIds(self.split_hashes, self.id_sums, self.outlines, self.channels)
+        return RecordedIds(self.split_hashes, self.id_numbers, self.outlines, self.channels)
 
     @cached_property
     def _by_identity(self) -> Index:

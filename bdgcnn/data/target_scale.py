@@ -18,7 +18,8 @@ WIDE_RANGE, LONG_TAIL = 100, 10
 FARTHEST_CENTRE_OF_A_FLOAT = 1000
 # sinh of this is still a float32.
 LARGEST_LOGARITHM = 80.0
-NINES = (-99.0, -999.0, -9999.0, -99999.0, 999.0, 9999.0, 99999.0)
+NINES = (-99.0, -999.0, -9999.0, -99999.0, -999999.0, -99.9, -999.9, 999.0, 9999.0, 99999.0, 999999.0)
+USUAL_STAND_INS = (-1.0, -9.0, -10.0, -100.0, -1000.0, -10000.0, *NINES)
 # A stand-in among the true values occurs more than this many times as often as those beside it.
 SPIKE = 10
 
@@ -58,7 +59,7 @@ def _with_later_ones(missing: tuple[float, ...], values: np.ndarray) -> tuple[fl
         return missing
     margin = np.ptp(known) / 2
     low = known.min() - margin if known.min() < 0 else 0
-    far = [value for value in (-1.0, *NINES) if value < low or value > known.max() + margin]
+    far = [value for value in USUAL_STAND_INS if value < low or value > known.max() + margin]
     return tuple(dict.fromkeys([*missing, *far]))
 
 

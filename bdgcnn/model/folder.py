@@ -64,7 +64,7 @@ _SEEN_ARRAYS = (
     "splits",
     "folds",
     "split_hashes",
-    "id_sums",
+    "id_numbers",
     "outlines",
     "channels",
     "identities",

@@ -60,12 +60,21 @@ def _records(
 ) -> np.ndarray:
     """From the `columns` as they are written, so that the report holds for the ntuple."""
     records = np.zeros(len(truths), RECORD)
-    for field, suffix in (("mean", ""), ("error", "_std"), ("low", "_low"), ("high", "_high")):
+    for field, suffix in (("mean", ""), ("low", "_low"), ("high", "_high")):
         records[field] = columns.get(suffix, np.nan)
     truths = np.where(np.isnan(scale.transformed(truths, references)), np.nan, truths)
     # An angle's truth is taken on the turn that is nearest to the prediction.
     misses = truths - records["mean"]
     records["truth"] = truths + (wrapped(misses, scale.period) - misses)
+    if scale.knee:
+        means = scale.transformed(records["mean"], references)
+        misses, errors = (
+            means - scale.transformed(truths, references),
+            columns["_std"] / scale.slopes(means, references),
+        )
+    else:
+        misses, errors = records["mean"] - records["truth"], columns["_std"]
+    records["pull"] = misses / errors
     records["is_angle"] = scale.period > 0
     records["baseline"] = scale.untransformed(scale.centre * scale.factors(references), references)
     return records

@@ -11,7 +11,7 @@ from bdgcnn.stats.weighted import UNKNOWN, Estimate, bin_starts, effective_count
 #: What is kept of each event and target. The baseline is its `ratio_to` times the training's median ratio.
 RECORD = np.dtype(
     [
-        *((name, np.float64) for name in ("truth", "mean", "error", "low", "high", "baseline")),
+        *((name, np.float64) for name in ("truth", "mean", "pull", "low", "high", "baseline")),
         ("is_angle", bool),
     ]
 )
@@ -27,6 +27,7 @@ class Quality:
         response, resolution: the median of predicted / true, and half its central 68%. For a target that is
             periodic or not always positive, they are of predicted − true.
         pull_mean, pull_width: the mean and the standard deviation of (predicted − true) / total error.
+            For a target that is regressed in its logarithm, all three are those of the logarithm.
         coverage: the share of the intervals that hold the truth. Its error is from these events alone.
         baseline_response, baseline_resolution: the same two figures for the baseline, which needs no network.
     """
@@ -92,7 +93,7 @@ def quality(records: np.ndarray, weights: np.ndarray, is_ratio: bool) -> Quality
         errors = (above - below) / 2
         return Estimate(at[1], errors[1]), Estimate((at[2] - at[0]) / 2, math.hypot(errors[0], errors[2]) / 2)
 
-    pulls = (mean - truth) / records["error"]
+    pulls = records["pull"]
     pull_mean = weighted_mean(pulls, weights)
     variance = weighted_mean(np.square(pulls - pull_mean.value), weights)
     width = math.sqrt(max(variance.value, 0))
@@ -130,7 +131,7 @@ def target_performance(records: np.ndarray, events: np.ndarray, channel_count: i
     thirds = (
         np.unique(np.quantile(predicted, [0, 1 / 3, 2 / 3], method="lower")) if known.any() else predicted
     )
-    pulls = np.histogram((predicted - records["truth"]) / records["error"], PULL_EDGES, weights=weights)[0]
+    pulls = np.histogram(records["pull"], PULL_EDGES, weights=weights)[0]
     return TargetPerformance(
         is_ratio,
         quality(records, weights, is_ratio),

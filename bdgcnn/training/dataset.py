@@ -72,6 +72,11 @@ class Dataset:
         dataset = cls._split(stream, origin)
         if origin.earlier and not len(dataset.train):
             raise InputError("The run of training.start_from has seen these events already. Give new files.")
+        if not len(dataset.test) and any(sample.trains_on_test for sample in origin.earlier):
+            raise InputError(
+                "The run of training.start_from has folds, and kept none of these events for a test. Add "
+                "new files, or train anew."
+            )
         dataset._check_filled("train", "validation", "test")
         after_earlier = (
             " The files of training.start_from do not count: give new ones." if origin.earlier else ""

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from bdgcnn.config import Config
+from bdgcnn.data.recogniser import NEW
+from bdgcnn.data.streams import EventStream
 from bdgcnn.errors import InputError
 from bdgcnn.expressions import needs, parse
+from bdgcnn.io.opening import open_tree
 from bdgcnn.model import Run
 from bdgcnn.model.devices import torch_settings
 from bdgcnn.model.inputs import Inputs
@@ -57,6 +60,25 @@ def check_fits(earlier: Run, config: Config) -> None:
                 f"training.start_from: {earlier.folder} has {other[0]} {getattr(theirs, other[0])}, and "
                 f"this config {getattr(ours, other[0])}. Give the same pairs, and leave out `model`."
             )
+
+
+def check_ids_find_its_events(earlier: Run, stream: EventStream) -> None:
+    """Raise InputError if `stream` has events of the `earlier` run that only that run's ids would find."""
+    config, ids = stream.config, earlier.config.data.event_id
+    if not ids or ids == config.data.event_id:
+        return
+    config = config.model_copy(update={"data": config.data.model_copy(update={"event_id": ids})})
+    for source in stream.sources:
+        with open_tree(source, config.data.tree) as tree:
+            if not all(name in tree for name in ids):
+                continue
+        by_its_ids = earlier.stream([source], config, labelled=True, needs_dropped_rows=False)
+        for events in by_its_ids.read("checking"):
+            if ((events.recognised.samples != NEW) & ~events.recognised.is_copy).any():
+                raise InputError(
+                    f"training.start_from: {source} has events of {earlier.folder}, digitised again. So that "
+                    f"each keeps its split, use that run's data.event_id: [{', '.join(ids)}]."
+                )
 
 
 def scaled_as(earlier: Run, inputs: Inputs) -> Inputs:

@@ -31,7 +31,7 @@ from bdgcnn.training.checkpoint import (
     settings_of,
 )
 from bdgcnn.training.dataset import Dataset
-from bdgcnn.training.fine_tuning import prior_scales, scaled_as
+from bdgcnn.training.fine_tuning import check_ids_find_its_events, prior_scales, scaled_as
 from bdgcnn.training.finishing import checked_run_folder, finish_run, holding
 from bdgcnn.training.joining import check_same_sample
 from bdgcnn.training.journal import clear_tensorboard
@@ -131,6 +131,8 @@ class TrainingPlan:
     ) -> tuple[TrainingLoop, Inputs, Dataset]:
         earlier = self.warm_start
         tuned = earlier if self.config.training.start_from else None
+        if tuned:
+            check_ids_find_its_events(tuned, self.stream)
         origin = Origin(tuned.provenance_with_ids.seen if tuned else ())
         dataset = team.in_turn(partial(Dataset.for_training, self.stream, origin))
         config = sized_aloud(with_sizes_of(earlier, self.config), len(dataset.train))

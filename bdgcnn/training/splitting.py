@@ -60,6 +60,9 @@ class Origin:
             found = self._recognise(stream, rows)
             is_known = found.samples != NEW
             splits[is_known] = found.splits[is_known]
+            if config.training.folds > 1:
+                # A recalibration scores these by the fold that did not see them.
+                splits[is_known & ~found.is_copy & (splits == TRAIN)] = TEST
             # The networks have learnt all that they can from the very same inputs.
             splits[found.is_copy & (splits < TEST) if self.trains else splits == TRAIN] = LEFT_OUT
             is_left_out = splits == LEFT_OUT

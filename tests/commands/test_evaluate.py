@@ -170,5 +170,11 @@ def test_the_share_of_each_channel_that_is_not_scored_is_told(run, tmp_path, cli
     assert f"Not scored, by channel: narrow 0.0%, wide {share:.1%}, hot 0.0%" in text
     result = json.loads((tmp_path / "metrics.json").read_text())
     assert [channel["not_scored"] for channel in result["channels"].values()] == [0, share, 0]
-    assert f"{share:.1%} of the events of wide that pass the cut are not scored" in result["warnings"][0]
+    assert f"{share:.1%} of wide, after the cut and by weight, is not scored" in result["warnings"][0]
     assert f"<td>{share:.1%}</td>" in (tmp_path / "report.html").read_text()
+    weighted = bdgcnn.evaluate(
+        run, file, output=tmp_path / "weighted", settings="data.weight=1 + (event % 2 == 0)"
+    )
+    weights = 1 + (toy_events(900, 2)["event"] % 2 == 0)
+    expected = weights[is_lost].sum() / weights[events["label"] == 1].sum()
+    assert weighted["channels"]["wide"]["not_scored"] == pytest.approx(expected) != share

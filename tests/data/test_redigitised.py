@@ -13,8 +13,8 @@ from bdgcnn.hashing import hash_ids
 def sample(seed, count=3000, per_id=1):
     random = np.random.default_rng(seed)
     rows = np.zeros(count, FINGERPRINT)
-    rows["id_sum"] = np.arange(count) // per_id
-    rows["split_hash"] = hash_ids([rows["id_sum"]])
+    rows["id_number"] = np.arange(count) // per_id
+    rows["split_hash"] = hash_ids([rows["id_number"]])
     rows["outline"], rows["channel"] = random.normal(size=count), random.integers(0, 8, count)
     return rows
 
@@ -27,7 +27,7 @@ def again(rows, smearing=0.002, offset=0.0):
 
 def verdict(recorded, rows, has_labels=True):
     ids = recorded["split_hash"]
-    record = RecordedIds(ids, recorded["id_sum"], recorded["outline"], recorded["channel"])
+    record = RecordedIds(ids, recorded["id_number"], recorded["outline"], recorded["channel"])
     return tuple(record.judge(rows[np.isin(rows["split_hash"], ids)], has_labels))
 
 
@@ -73,6 +73,31 @@ def test_a_particle_gun_whose_settings_follow_the_id_is_no_evidence(energies, ch
     recorded = recorded[np.random.default_rng(3).random(len(recorded)) < kept]
     assert verdict(recorded, new) == (False, False)
     assert verdict(recorded, again(recorded, smearing=0.05))[0]
+
+
+def in_run(rows, run):
+    rows["id_number"] += 1_000_003 * run
+    rows["split_hash"] = hash_ids([rows["id_number"]])
+    return rows
+
+
+@pytest.mark.parametrize("layout", ["in order", "shuffled", "text ids"])
+def test_several_guns_and_files_of_one_class_in_one_run_are_no_evidence(layout):
+    def files(seed):
+        guns = [sample(seed, 5000), gun(seed + 1, 1, 3, 1), gun(seed + 2, 7, 2, 1)]
+        classes = [sample(seed + 3 + channel, 700) for channel in range(4)]
+        for channel, rows in enumerate(classes):
+            rows["channel"], rows["outline"] = channel, rows["outline"] + 5 * channel
+        return [in_run(rows, run) for run, rows in enumerate(guns + classes)]
+
+    recorded = np.concatenate(files(10))
+    if layout == "shuffled":
+        recorded = np.random.default_rng(0).permutation(recorded)
+    if layout == "text ids":
+        recorded["id_number"] = recorded["split_hash"]
+    for own, new in zip(files(10), files(20), strict=True):
+        assert verdict(recorded, new) == (False, False)
+        assert verdict(recorded, again(own)) == (True, True)
 
 
 @given(

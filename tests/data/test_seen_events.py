@@ -226,3 +226,31 @@ def test_a_later_run_with_another_split_leaves_the_earlier_test_events_alone(run
     assert np.mean(later.predict(ak.Array(TRAINING))["bdgcnn_weight_factor"]) == pytest.approx(1, abs=0.06)
     report = bdgcnn.evaluate(later, files[0], output=tmp_path / "report", overwrite=True)
     assert report["events"] == run.provenance.splits["test"]
+
+
+def test_a_fine_tuning_under_other_ids_stops_only_if_they_would_hide_its_events(run, new_file, tmp_path):
+    again = write_tree(tmp_path / "again.root", digitised_again(TRAINING))
+    changes = {
+        "training__start_from": str(run.folder),
+        "training__epochs": 1,
+        "data__event_id": ["event", "run"],
+    }
+    with pytest.raises(bdgcnn.InputError, match=r"use that run's data.event_id: \[run, event\]"):
+        bdgcnn.train(toy_config(again, tmp_path / "leaky", **changes))
+    assert (
+        sum(bdgcnn.train(toy_config(new_file, tmp_path / "tuned", **changes)).provenance.splits.values())
+        == 900
+    )
+
+
+def test_a_run_with_folds_is_recalibrated_on_its_events_digitised_again(training_file, tmp_path):
+    run = bdgcnn.train(toy_config(training_file, tmp_path / "run", **QUICK, training__folds=2))
+    file = write_tree(tmp_path / "again.root", digitised_again(TRAINING))
+    again = bdgcnn.recalibrate(run, file, output=tmp_path / "again")
+    assert again.provenance.splits == run.provenance.splits | {"train": 0}
+    before, after = (bdgcnn.evaluate(one, output=tmp_path / "report", overwrite=True) for one in (run, again))
+    assert after["accuracy"] == pytest.approx(before["accuracy"], abs=0.005)
+    folds = [one.predict(ak.Array(digitised_again(TRAINING)))["bdgcnn_fold"] for one in (run, again)]
+    assert ak.array_equal(*folds)
+    with pytest.raises(bdgcnn.InputError, match="kept none of these events for a test"):
+        bdgcnn.train(toy_config(file, tmp_path / "tuned", **QUICK, training__start_from=str(run.folder)))

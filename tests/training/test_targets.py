@@ -11,6 +11,7 @@ import bdgcnn
 from bdgcnn.config.extras import TargetSection
 from bdgcnn.data.target_scale import TargetScale, stand_ins
 from bdgcnn.io.sources import Source
+from bdgcnn.model.targets import target_values
 from bdgcnn.onnx.check import Exported
 from bdgcnn.stats.regression import LOG_WIDTH_LIMIT, Intervals, Regressed
 from bdgcnn.stats.resolution import RECORD, quality
@@ -67,8 +68,9 @@ def test_the_intervals_are_those_of_crepes():
 
 def test_response_resolution_and_pulls_of_a_gaussian():
     records = np.zeros(40_000, RECORD)
-    records["truth"], records["error"] = 10, 0.5
+    records["truth"] = 10
     records["mean"] = np.random.default_rng(0).normal(11, 1, len(records))
+    records["pull"] = (records["mean"] - 10) / 0.5
     records["low"], records["high"] = records["mean"] - 1, records["mean"] + 1
     found = quality(records, np.ones(len(records)), is_ratio=True)
     for name, expected in {
@@ -270,10 +272,20 @@ def test_a_stand_in_is_not_learned(awkward):
     assert abs(np.median(misses)) < 0.05 and misses.std() < 0.2
 
 
+def test_the_pulls_of_a_target_that_spans_decades_are_those_of_its_logarithm():
+    random = np.random.default_rng(0)
+    rows = np.ones(20_000, [("targets", float, 1), ("references", float, 1)])
+    rows["targets"] = np.exp(random.normal(5, 2, (20_000, 1)))
+    scale = TargetScale(centre=0, spread=1, knee=1e-3)
+    means = np.full((1, 20_000, 1), np.arcsinh(np.exp(5) / 1e-3))
+    (found,) = target_values([scale], Regressed(means, np.full_like(means, 2)), [], rows)
+    assert (found.records["pull"].mean(), found.records["pull"].std()) == pytest.approx((0, 1), abs=0.03)
+
+
 def test_a_stand_in_that_only_a_later_file_has_is_missing_too():
     truths = np.linspace(5, 2000, 99)
     scale = TargetScale.fit("energy", TargetSection(value="truth", ratio_to="seen"), truths, truths / 2)
-    later = np.array([-999, -1, 9999, 999, 2500])
+    later = np.array([-999.9, -100, 9999, 999, 2500])
     is_missing = [True, True, True, False, False]
     assert np.isnan(scale.transformed(later, np.full(5, 500))).tolist() == is_missing
     assert np.isnan(scale.factors(later)).tolist() == is_missing
