@@ -13,7 +13,7 @@ from bdgcnn.errors import InputError
 from bdgcnn.expressions import Name, Value, parse, truth
 from bdgcnn.io.derived import Recipe
 from bdgcnn.io.entries import EntryScope
-from bdgcnn.io.jagged import flat, gathered, have_equal_lengths, values_per_entry, with_values
+from bdgcnn.io.jagged import flat, gathered, have_equal_lengths, starts_of, values_per_entry, with_values
 from bdgcnn.io.trees import Tree
 
 Collections = Mapping[str, Mapping[str, float | str]]
@@ -235,7 +235,7 @@ class ShiftedEntries:
                 )
             counts = values_per_entry(mask)
             kept_before = np.cumsum(flat(mask)) - flat(mask)
-            starts = np.append(0, np.cumsum(ak.sum(mask, axis=1)))[:-1]
+            starts = starts_of(np.asarray(ak.sum(mask, axis=1)))
             places = np.where(flat(mask), kept_before - np.repeat(starts, counts), -1)
             moved = gathered(with_values(mask, places), self.arrays[index])
             renumbered[index] = ak.nan_to_num(moved, nan=-1.0)

@@ -17,12 +17,19 @@ class TargetValues:
     Attributes:
         columns: [rows], by the suffix of the ntuple's branch.
         draws: [draws, rows], each draw's value.
-        records: [rows], a `RECORD` of each for the report.
+        scale, truths, references: how it is regressed, and the rows' true values and `ratio_to`.
     """
 
     columns: dict[str, np.ndarray]
     draws: np.ndarray
-    records: np.ndarray
+    scale: TargetScale
+    truths: np.ndarray
+    references: np.ndarray
+
+    @property
+    def records(self) -> np.ndarray:
+        """[rows]: a `RECORD` of each. Only a report needs them."""
+        return _records(self.scale, self.columns, self.truths, self.references)
 
 
 def target_values(
@@ -49,9 +56,7 @@ def target_values(
         with np.errstate(over="ignore"):
             columns = {suffix: values.astype(scale.dtype) for suffix, values in columns.items()}
             draws = scale.untransformed(regressed.means[:, :, at] + turns, references).astype(scale.dtype)
-        found.append(
-            TargetValues(columns, draws, _records(scale, columns, rows["targets"][:, at], references))
-        )
+        found.append(TargetValues(columns, draws, scale, rows["targets"][:, at], references))
     return found
 
 
@@ -62,16 +67,14 @@ def _records(
     records = np.zeros(len(truths), RECORD)
     for field, suffix in (("mean", ""), ("low", "_low"), ("high", "_high")):
         records[field] = columns.get(suffix, np.nan)
-    truths = np.where(np.isnan(scale.transformed(truths, references)), np.nan, truths)
+    transformed = scale.transformed(truths, references)
+    truths = np.where(np.isnan(transformed), np.nan, truths)
     # An angle's truth is taken on the turn that is nearest to the prediction.
     misses = truths - records["mean"]
     records["truth"] = truths + (wrapped(misses, scale.period) - misses)
     if scale.knee:
         means = scale.transformed(records["mean"], references)
-        misses, errors = (
-            means - scale.transformed(truths, references),
-            columns["_std"] / scale.slopes(means, references),
-        )
+        misses, errors = means - transformed, columns["_std"] / scale.slopes(means, references)
     else:
         misses, errors = records["mean"] - records["truth"], columns["_std"]
     records["pull"] = misses / errors

@@ -67,7 +67,7 @@ def check_ids_find_its_events(earlier: Run, stream: EventStream) -> None:
     config, ids = stream.config, earlier.config.data.event_id
     if not ids or ids == config.data.event_id:
         return
-    config = config.model_copy(update={"data": config.data.model_copy(update={"event_id": ids})})
+    config = config.with_data(event_id=ids)
     for source in stream.sources:
         with open_tree(source, config.data.tree) as tree:
             if not all(name in tree for name in ids):
